@@ -1,0 +1,106 @@
+// The arguments of the primitives, and every check on them that reads no element.
+// torchsparsefix/_primitives/schemas.py says what a pattern is.
+#pragma once
+
+#include <limits>
+
+#include "torch_api.h"
+
+namespace sparsefix {
+
+// Contiguous arrays whose dtypes and lengths agree. Their contents are not checked yet.
+struct Pattern {
+  OptionalTensor pointers;
+  Tensor indices;
+  Shape shape;
+  int64_t count;
+
+  Pattern(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in)
+      : indices(contiguous(indices_in)), shape(std::move(shape_in)) {
+    int64_t positions = 1;
+    for (int64_t size : shape) {
+      require(size >= 0 && !__builtin_mul_overflow(positions, size, &positions),
+              "a shape must have no negative size and fewer than 2^63 positions");
+    }
+    if (pointers_in) {
+      pointers = contiguous(*pointers_in);
+      require(dims() == 2 && indices.dim() == 1 && pointers->dim() == 1,
+              "a compressed pattern is a matrix with one-dimensional pointers and indices");
+      require(pointers->numel() - 1 == rows(), "pointers has ", pointers->numel(),
+              " elements, but must have one more than the ", rows(), " rows");
+      require(dtype_code(*pointers) == dtype_code(indices) &&
+                  (holds<int64_t>(indices) || holds<int32_t>(indices)),
+              "pointers and indices must be both int32 or both int64");
+      require(pointers->device() == indices.device(), "pointers and indices must share a device");
+    } else {
+      require(indices.dim() == 2 && indices.size(0) == dims() && holds<int64_t>(indices),
+              "indices must be int64 of shape (", dims(), ", entries)");
+    }
+    count = indices.size(indices.dim() - 1);
+  }
+
+  bool compressed() const { return pointers.has_value(); }
+  int64_t dims() const { return static_cast<int64_t>(shape.size()); }
+  int64_t rows() const { return shape[0]; }
+  int64_t cols() const { return shape[1]; }
+
+  // A pattern of this form and shape, from the arrays that a primitive returned.
+  Pattern like(const Tensor& new_pointers, const Tensor& new_indices) const {
+    return {compressed() ? OptionalTensor(new_pointers) : std::nullopt, new_indices, shape};
+  }
+
+  Shape index_shape(int64_t entries) const {
+    return compressed() ? Shape{entries} : Shape{dims(), entries};
+  }
+};
+
+// The number of elements that each entry of `values` holds.
+inline int64_t entry_width(const Tensor& values) {
+  int64_t width = 1;
+  for (int64_t dim = 1; dim < values.dim(); ++dim) width *= values.size(dim);
+  return width;
+}
+
+// `leading`, followed by the shape of one entry of `values`.
+inline Shape with_tail(Shape leading, const Tensor& values) {
+  for (int64_t dim = 1; dim < values.dim(); ++dim) leading.push_back(values.size(dim));
+  return leading;
+}
+
+inline bool has_shape(const Tensor& tensor, const Shape& shape) {
+  const auto sizes = tensor.sizes();
+  return Shape(sizes.begin(), sizes.end()) == shape;
+}
+
+inline void require_alike(const Tensor& a, const Tensor& b) {
+  require(dtype_code(a) == dtype_code(b), "the operands must have the same dtype");
+  require(a.device() == b.device(), "the operands must be on the same device");
+}
+
+inline void require_alike(const Pattern& a, const Pattern& b) {
+  require(a.compressed() == b.compressed(), "the patterns must have the same form");
+  require_alike(a.indices, b.indices);
+}
+
+inline void require_values(const Pattern& pattern, const Tensor& values) {
+  require(values.dim() > 0 && values.size(0) == pattern.count, "values has ",
+          values.dim() > 0 ? values.size(0) : 0, " entries, but indices ", pattern.count);
+  require(values.device() == pattern.indices.device(), "indices and values must share a device");
+}
+
+inline void require_matrix(const Pattern& pattern, const Tensor& values) {
+  require(pattern.dims() == 2 && values.dim() == 1, "expected a matrix with one value per entry");
+  require_values(pattern, values);
+}
+
+inline void require_dense(const Tensor& dense, int64_t rows) {
+  require(dense.dim() == 2 && dense.size(0) == rows, "expected a dense matrix of ", rows, " rows");
+}
+
+template <class I>
+void require_fits(int64_t count) {
+  require(count <= std::numeric_limits<I>::max(), "the result needs an index of ", count,
+          ", which int32 cannot hold; use int64 indices");
+}
+
+}  // namespace sparsefix
