@@ -16,14 +16,14 @@ struct Pattern {
   int64_t count;
 
   Pattern(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in)
-      : indices(contiguous(indices_in)), shape(std::move(shape_in)) {
+      : indices(packed(indices_in)), shape(std::move(shape_in)) {
     int64_t positions = 1;
     for (int64_t size : shape) {
       require(size >= 0 && !__builtin_mul_overflow(positions, size, &positions),
               "a shape must have no negative size and fewer than 2^63 positions");
     }
     if (pointers_in) {
-      pointers = contiguous(*pointers_in);
+      pointers = packed(*pointers_in);
       require(dims() == 2 && indices.dim() == 1 && pointers->dim() == 1,
               "a compressed pattern is a matrix with one-dimensional pointers and indices");
       require(pointers->numel() - 1 == rows(), "pointers has ", pointers->numel(),
