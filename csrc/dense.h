@@ -1,0 +1,18 @@
+// A dense operand as rows of adjacent elements, any distance apart.
+#pragma once
+
+#include "arguments.h"
+
+namespace sparsefix {
+
+// Row r is tensor[r], flattened. An operand whose rows are contiguous is read in place, and one
+// that repeats a single row has only that row copied.
+struct DenseRows {
+  explicit DenseRows(const Tensor& source);
+
+  Tensor tensor;
+  int64_t width;   // the elements in a row
+  int64_t stride;  // the elements from one row to the next
+};
+
+}  // namespace sparsefix

@@ -1,0 +1,117 @@
+// Reading a pattern of either form. A *key* is an entry's position in row-major order.
+#pragma once
+
+#include "arguments.h"
+#include "buffers.h"
+#include "parallel.h"
+#include "simd.h"
+
+namespace sparsefix {
+
+// Entries are decoded this many at a time, into arrays on the stack.
+inline constexpr int64_t kBlock = 1024;
+
+// The entries in a task that spends a few cycles on each.
+inline constexpr int64_t kGrain = 16 * kBlock;
+
+inline bool below(int64_t index, int64_t bound) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(bound);
+}
+
+inline void require_in_bounds(bool in_bounds) { require(in_bounds, "an index is out of bounds"); }
+
+// Whether 0 <= indices[k] < bound for every k below `count`.
+template <class I>
+bool all_below(const I* indices, int64_t count, int64_t bound);
+
+// A compressed pattern with valid pointers. Its indices are not checked yet.
+template <class I>
+struct Rows {
+  const I* pointers;
+  const I* indices;
+  int64_t rows, cols, count;
+
+  // The row that holds an entry.
+  int64_t row_of(int64_t entry) const {
+    return std::upper_bound(pointers, pointers + rows, entry) - pointers - 1;
+  }
+
+  // The first row with at least `cost` entries and rows before it.
+  int64_t row_at_cost(int64_t cost) const {
+    int64_t low = 0, high = rows;
+    while (low < high) {
+      const int64_t middle = low + (high - low) / 2;
+      const bool before = pointers[middle] + middle < cost;
+      low = before ? middle + 1 : low;
+      high = before ? high : middle;
+    }
+    return low;
+  }
+
+  // Whether the indices of rows [first, last) are in bounds, and increase strictly in each row.
+  bool canonical(int64_t first, int64_t last) const;
+
+  // out[k] = the row of entry begin + k, for the entries [begin, end).
+  void expand(int64_t begin, int64_t end, int64_t* out) const;
+};
+
+// Calls body(first, last) on ranges of rows with about `grain` entries and rows each.
+template <class I, class F>
+void parallel_rows(const Rows<I>& matrix, int64_t grain, const F& body) {
+  parallel_ranges(matrix.count + matrix.rows, grain, [&](int64_t begin, int64_t end) {
+    const int64_t first = matrix.row_at_cost(begin), last = matrix.row_at_cost(end);
+    if (first < last) body(first, last);
+  });
+}
+
+// A pattern whose pointers, if it has any, are valid. Its indices are checked as they are decoded.
+class Entries : public Pattern {
+ public:
+  explicit Entries(Pattern pattern);
+  Entries(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in)
+      : Entries(Pattern(pointers_in, indices_in, std::move(shape_in))) {}
+
+  template <class I>
+  Rows<I> as_rows() const {
+    return {static_cast<const I*>(pointers_), static_cast<const I*>(indices_), rows(), cols(),
+            count};
+  }
+
+  // Calls body(Rows<I>) on a compressed pattern.
+  template <class F>
+  auto with_rows(F&& body) const {
+    return narrow_ ? body(as_rows<int32_t>()) : body(as_rows<int64_t>());
+  }
+
+  // One dimension of a coordinate pattern.
+  const int64_t* axis(int64_t dim) const {
+    return static_cast<const int64_t*>(indices_) + dim * count;
+  }
+
+  // The keys of the entries [begin, end). Throws if an index is out of bounds.
+  void keys(int64_t begin, int64_t end, int64_t* out) const { keys(begin, end, shape, out); }
+
+  // The same, as if the pattern had the shape `radices`, which is no smaller than its own.
+  void keys(int64_t begin, int64_t end, const Shape& radices, int64_t* out) const;
+
+  // The key of one entry of a coordinate pattern whose indices are known to be in bounds.
+  int64_t key(int64_t entry) const {
+    int64_t key = 0;
+    for (int64_t dim = 0; dim < dims(); ++dim) key = key * shape[dim] + axis(dim)[entry];
+    return key;
+  }
+
+  // One coordinate of the entries [begin, end) of a matrix, either in place or in `scratch`.
+  // Throws if it is out of bounds.
+  const int64_t* coordinate(int dim, int64_t begin, int64_t end, int64_t* scratch) const;
+
+ private:
+  const void* pointers_;
+  const void* indices_;
+  bool narrow_;
+};
+
+template <class R>
+using IndexOf = std::remove_const_t<std::remove_pointer_t<decltype(R::indices)>>;
+
+}  // namespace sparsefix

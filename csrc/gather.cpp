@@ -1,0 +1,53 @@
+// _gather: out[k] = values[positions[k]], or zeros where the position is -1.
+// It moves bytes, so it depends on the size of a dtype alone. The cost is linear in the result.
+#include "dense.h"
+#include "entries.h"
+
+namespace sparsefix {
+namespace {
+
+template <class T, class I>
+void gather_range(const T* values, int64_t count, int64_t stride, int64_t width, const I* positions,
+                  int64_t begin, int64_t end, T* out) {
+  static constexpr T kZero{};
+  for (int64_t k = begin; k < end; ++k) {
+    const int64_t at = positions[k];
+    require(at >= -1 && at < count, "a position is out of bounds for ", count, " entries");
+    if (width == 1) {
+      const T* const choices[] = {&kZero, values + std::max<int64_t>(at, 0) * stride};
+      out[k] = *choices[at >= 0];
+    } else if (at < 0) {
+      std::fill_n(out + k * width, width, kZero);
+    } else {
+      std::copy_n(values + at * stride, width, out + k * width);
+    }
+  }
+}
+
+Tensor gather(Tensor values, Tensor positions_in) {
+  require(values.dim() > 0 && positions_in.dim() == 1,
+          "expected values with a dimension of entries, and one-dimensional positions");
+  const Tensor positions = packed(positions_in);
+  const DenseRows rows(values);
+  const int64_t count = values.size(0);
+  Tensor out = new_tensor(values, with_tail({positions.numel()}, values));
+  dispatch_index(positions, [&](auto index) {
+    dispatch_size(values, [&](auto tag) {
+      using T = decltype(tag);
+      const auto* at = data<decltype(index)>(positions);
+      const T* from = data<T>(rows.tensor);
+      T* to = mutable_data<T>(out);
+      const int64_t grain = items_per_task(4 * kGrain, rows.width + 3);
+      parallel_ranges(positions.numel(), grain, [&](int64_t begin, int64_t end) {
+        gather_range(from, count, rows.stride, rows.width, at, begin, end, to);
+      });
+    });
+  });
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_gather", TORCH_BOX(&gather)); }
+
+}  // namespace sparsefix

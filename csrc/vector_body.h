@@ -1,0 +1,25 @@
+// The vector kernels, for vectors of SPARSEFIX_VECTOR_BYTES. Every name here is local to the file
+// that includes it. See vector_kernels.h.
+#pragma once
+
+#include "vector_sddmm.h"
+#include "vector_spmm.h"
+
+namespace sparsefix {
+namespace {
+
+template <class... Types>
+constexpr ProductKernels<Types...> compiled(ProductKernels<Types...>) {
+  return {{multiply_rows<Types, int32_t>}..., {multiply_rows<Types, int64_t>}...};
+}
+
+template <class... Types>
+constexpr DotKernels<Types...> compiled(DotKernels<Types...>) {
+  return {{dot_rows<Types>}...};
+}
+
+constexpr VectorKernels kKernels{compiled(VectorKernels{}.products),
+                                 compiled(VectorKernels{}.dots)};
+
+}  // namespace
+}  // namespace sparsefix
