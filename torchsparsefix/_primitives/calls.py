@@ -24,6 +24,14 @@ sddmm = _ops._sddmm.default
 spgemm = _ops._spgemm.default
 sparse_dot = _ops._sparse_dot.default
 
+_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
+_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether autograd records what is done with `tensor`. Inside a backend kernel it does not."""
+    return tensor.requires_grad and torch.is_grad_enabled() and not _is_excluded(_AUTOGRAD)
+
 
 class Pattern(NamedTuple):
     """The three arguments that stand for a pattern: see ``schemas.py``."""

@@ -22,7 +22,9 @@ def _pattern(prefix: str = "", *, compressed: bool = False) -> str:
 
 
 def _pair(*, compressed: bool) -> str:
-    return ", ".join(f"{_pattern(p, compressed=compressed)}, Tensor {p}values" for p in ("a_", "b_"))
+    return ", ".join(
+        f"{_pattern(p, compressed=compressed)}, Tensor {p}values" for p in ("a_", "b_")
+    )
 
 
 _ANY = _pattern()

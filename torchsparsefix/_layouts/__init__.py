@@ -1,0 +1,1 @@
+"""The one place that takes the five sparse layouts apart and rebuilds them."""

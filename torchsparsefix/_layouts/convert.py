@@ -1,0 +1,92 @@
+"""Parts in one format, stored in another."""
+
+import math
+
+import torch
+
+from .._primitives import calls
+from .._primitives.calls import Pattern
+from .._primitives.indexing import compress, ravel
+from .elements import elements, fold
+from .parts import BY_COLUMNS, COO, CSC, CSR, INT32_MAX, Format, Parts, Shape, from_coordinates
+
+
+def convert(parts: Parts, target: Format) -> Parts:
+    """May share arrays with `parts`, and may keep their duplicates and disorder."""
+    source = parts.format
+    if source == target:
+        return parts
+    if target.layout is COO:
+        return elements(parts, target.dense_dim)
+    same_entries = source.layout is not COO and source[1:3] == target[1:3]
+    if same_entries and source.layout is target.layout:
+        pass
+    elif same_entries and not parts.batch:
+        pattern, values = calls.transposed(parts.pattern, parts.values)
+        parts = Parts(target.layout, parts.shape, pattern, values, parts.is_canonical)
+    else:
+        require_storable(parts.shape, target)
+        parts = _compress(elements(parts, target.dense_dim), target)
+    return _with_index_dtype(parts, target.index_dtype)
+
+
+def require_storable(shape: Shape, target: Format) -> None:
+    sizes = tuple(shape)
+    matrix = sizes[: len(sizes) - target.dense_dim][-2:]
+    if len(matrix) < 2:
+        raise RuntimeError(
+            f"{target.layout} needs two dimensions, but the tensor has shape {sizes}"
+            + (f" with {target.dense_dim} of them dense" if target.dense_dim else "")
+        )
+    if any(edge < 1 or size % edge for size, edge in zip(matrix, target.block, strict=False)):
+        raise RuntimeError(f"blocks of {target.block} do not tile {matrix[0]} x {matrix[1]}")
+
+
+def _with_index_dtype(parts: Parts, dtype: torch.dtype) -> Parts:
+    pointers, indices, shape = parts.pattern
+    if pointers is None or indices.dtype == pointers.dtype == dtype:
+        return parts
+    if dtype is torch.int32:
+        parts = parts.validated()
+        needed = max(indices.shape[0], int(indices.max()) if indices.shape[0] else 0)
+        if needed > INT32_MAX:
+            raise RuntimeError(
+                f"the result needs an index of {needed}, which int32 cannot hold; use int64 indices"
+            )
+    return parts._replace(pattern=Pattern(pointers.to(dtype), indices.to(dtype), shape))
+
+
+def _compress(parts: Parts, target: Format) -> Parts:
+    _, coords, sizes = parts.pattern
+    if target.layout is CSR and len(sizes) == 2:
+        grid = parts.canonical()
+    else:
+        *batch, row, col = coords
+        *batch_shape, rows, cols = sizes
+        within = []
+        if target.block:
+            height, width = target.block
+            within = [row % height, col % width]
+            row, col, rows, cols = row // height, col // width, rows // height, cols // width
+        if target.layout in BY_COLUMNS:
+            row, col, rows, cols = col, row, cols, rows
+        line = ravel(torch.stack([*batch, row]), (*batch_shape, rows))
+        shape = (math.prod(batch_shape) * rows, cols, *target.block)
+        grid = from_coordinates(torch.stack([line, col, *within]), parts.values, shape)
+        grid = fold(grid, 2) if target.block else grid.canonical()
+    _, (line, across), shape = grid.pattern
+    pattern = Pattern(compress(line, shape[0]), across.clone(), shape)
+    return Parts(target.layout, parts.shape, pattern, grid.values, True)
+
+
+def by_rows(parts: Parts) -> Parts:
+    """A matrix as CSR, with repeated entries kept apart."""
+    if parts.layout in (CSR, CSC):
+        return convert(parts, Format(CSR, index_dtype=parts.pattern.indices.dtype))
+    parts = elements(parts, 0)
+    (rows, cols), values = parts.pattern.indices, parts.values
+    if not parts.is_canonical:
+        order = calls.sort(None, rows[None], parts.shape[:1])[2]
+        rows, cols, values = (calls.gather(array, order) for array in (rows, cols, values))
+    pattern = Pattern(compress(rows, parts.shape[0]), cols, parts.shape)
+    return Parts(CSR, parts.shape, pattern, values, parts.is_canonical)

@@ -1,0 +1,133 @@
+"""Any layout as plain coordinates, and the changes of shape that are simple in that form."""
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from .._primitives import calls
+from .._primitives.calls import Pattern
+from .._primitives.indexing import expand, ravel, unravel
+from .parts import BLOCKED, BY_COLUMNS, CSR, TRANSPOSED, Parts, Shape, from_coordinates
+
+
+def elements(parts: Parts, dense_dim: int | None = None) -> Parts:
+    """Validated COO parts that list every stored element, duplicates too, in the values' order.
+
+    A smaller `dense_dim` lists the elements of dense dimensions as well. A larger one groups
+    entries, fills with zeros and sorts.
+    """
+    parts = parts.validated()
+    if parts.pattern.pointers is not None:
+        parts = _decompress(parts, parts.pattern.pointers)
+    if dense_dim is None or dense_dim == parts.dense_dim:
+        return parts
+    change = dense_dim - parts.dense_dim
+    return fold(parts, change) if change > 0 else _unfold(parts, -change)
+
+
+def _decompress(parts: Parts, pointers: Tensor) -> Parts:
+    indices, batch_dim = parts.pattern.indices, len(parts.batch)
+    sparse_shape = tuple(parts.shape[: batch_dim + 2])
+    block = parts.block or (1, 1)
+    side = parts.layout in BY_COLUMNS
+    lines = expand(pointers, indices.shape[0])
+    *batch, line = unravel(lines, (*parts.batch, sparse_shape[batch_dim + side] // block[side]))
+    across = indices.long()
+    coords = torch.stack([*batch, across, line] if side else [*batch, line, across])
+    values = parts.values
+    if parts.block:
+        coords = coords[:, :, None, None].repeat(1, 1, *block)
+        steps = torch.arange(max(block), device=coords.device)
+        coords[-2].mul_(block[0]).add_(steps[: block[0], None])
+        coords[-1].mul_(block[1]).add_(steps[: block[1]])
+        coords, values = coords.flatten(1), values.flatten(0, 2)
+    is_canonical = parts.is_canonical and parts.layout is CSR
+    return from_coordinates(coords, values, sparse_shape, is_canonical)
+
+
+def _unfold(parts: Parts, dims: int) -> Parts:
+    _, coords, sparse_shape = parts.pattern
+    count, sizes = coords.shape[1], parts.values.shape[1 : 1 + dims]
+    width = math.prod(sizes) if count else 0
+    inner = unravel(torch.arange(width, device=coords.device), sizes)
+    both = [coords[:, :, None].expand(-1, -1, width), inner[:, None].expand(-1, count, -1)]
+    values = parts.values.flatten(0, dims)
+    return from_coordinates(
+        torch.cat(both).flatten(1), values, (*sparse_shape, *sizes), parts.is_canonical
+    )
+
+
+def fold(parts: Parts, dims: int) -> Parts:
+    """Canonical COO parts whose last `dims` sparse dimensions have become dense."""
+    _, coords, sparse_shape = parts.pattern
+    outer = Pattern(None, coords[:-dims], sparse_shape[:-dims])
+    groups = calls.sort(*outer)[1]
+    slots = calls.locate(None, groups, outer.shape, *outer)
+    inner = torch.cat([slots[None], coords[-dims:]])
+    values = calls.to_dense(None, inner, (groups.shape[1], *sparse_shape[-dims:]), parts.values)
+    return from_coordinates(groups, values, outer.shape, True)
+
+
+def broadcast_shapes(a: Shape, b: Shape) -> Shape:
+    if a == b:
+        return a
+    dims = max(len(a), len(b))
+    pairs = list(zip(with_dims(a, dims), with_dims(b, dims), strict=True))
+    for dim, (left, right) in enumerate(pairs):
+        if left != right and 1 not in (left, right):
+            raise RuntimeError(
+                f"shapes {tuple(a)} and {tuple(b)} do not broadcast: "
+                f"size {left} must match size {right} at dimension {dim}"
+            )
+    return tuple(right if left == 1 else left for left, right in pairs)
+
+
+def with_dims(shape: Shape, dims: int) -> tuple[int, ...]:
+    return (1,) * (dims - len(shape)) + tuple(shape)
+
+
+def broadcast(parts: Parts, shape: Shape) -> Parts:
+    """The same parts if they have this shape; otherwise COO parts with entries repeated."""
+    if parts.shape == shape:
+        return parts
+    parts = elements(parts)
+    sparse_dim = len(shape) - parts.dense_dim
+    coords, count = parts.pattern.indices, parts.values.shape[0]
+    coords = torch.cat([coords.new_zeros(sparse_dim - coords.shape[0], count), coords])
+    before = with_dims(parts.pattern.shape, sparse_dim)
+    growth = [new if new != old else 1 for old, new in zip(before, shape, strict=False)]
+    copies = math.prod(growth) if count else 0
+    shifts = unravel(torch.arange(copies, device=coords.device), growth)
+    coords = (coords[:, None, :] + shifts[:, :, None]).flatten(1)
+    values = parts.values.expand(copies, count, *shape[sparse_dim:]).flatten(0, 1)
+    is_canonical = parts.is_canonical and copies <= 1
+    return from_coordinates(coords, values, tuple(shape[:sparse_dim]), is_canonical)
+
+
+def regroup(parts: Parts, groups: Sequence[Sequence[int]]) -> Parts:
+    """COO parts with one dimension for each group of old ones, merged in row-major order.
+
+    An empty group is a new dimension of size 1. A dimension in no group must have size 1.
+    """
+    parts = elements(parts, 0)
+    coords = parts.pattern.indices
+    shape = [math.prod(parts.shape[dim] for dim in group) for group in groups]
+    merged = coords.new_empty(len(groups), coords.shape[1])
+    for row, group in zip(merged, groups, strict=True):
+        row.copy_(ravel(coords[list(group)], [parts.shape[dim] for dim in group]))
+    kept = [dim for group in groups for dim in group]
+    is_canonical = parts.is_canonical and kept == sorted(kept)
+    return from_coordinates(merged, parts.values, shape, is_canonical)
+
+
+def transposed(parts: Parts) -> Parts:
+    """With the last two dimensions swapped. A compressed layout keeps its arrays."""
+    *batch, rows, cols = parts.shape
+    if parts.layout not in TRANSPOSED or parts.dense_dim:
+        dims = len(batch)
+        return regroup(parts, [[dim] for dim in (*range(dims), dims + 1, dims)])
+    values = parts.values.mT if parts.layout in BLOCKED else parts.values
+    layout = TRANSPOSED[parts.layout]
+    return Parts(layout, (*batch, cols, rows), parts.pattern, values, parts.is_canonical)

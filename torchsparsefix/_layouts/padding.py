@@ -1,0 +1,36 @@
+"""Batched compressed layouts store one count for all batches, so shorter ones get zeros."""
+
+import math
+
+import torch
+
+from .._primitives import calls
+from .._primitives.indexing import compress, coordinates, expand, ranges, ravel
+from .parts import Parts
+
+
+def padded(parts: Parts) -> Parts:
+    """Canonical parts, with zeros at the first free positions of each shorter batch."""
+    pointers, indices, shape = parts.pattern
+    if pointers is None or len(parts.shape) == 2 or indices.shape[0] == 0:
+        return parts
+    rows = shape[0] // math.prod(parts.batch)
+    starts = pointers[::rows].long()
+    counts = starts.diff()
+    missing = counts.max() - counts
+    if not missing.any():
+        return parts
+    # Counted from its batch's first position, an entry's position less its rank is the number of
+    # free positions before it. A search in those finds how many entries precede each free one.
+    count = indices.shape[0]
+    rank = torch.arange(count, device=indices.device) - starts[expand(starts, count)]
+    free_before = ravel(coordinates(pointers, indices), shape) - rank
+    origins = torch.arange(counts.shape[0], device=indices.device) * (rows * shape[1])
+    batch, wanted = ranges(origins, missing)
+    keys = wanted + torch.searchsorted(free_before, wanted, right=True) - starts[batch]
+    extra = compress(keys // shape[1], shape[0]), keys % shape[1]
+    zeros = parts.values.new_zeros(keys.shape[0], *parts.values.shape[1:])
+    *arrays, values = calls.merge(
+        *parts.pattern, parts.values, *(x.to(indices.dtype) for x in extra), shape, zeros, False
+    )
+    return Parts(parts.layout, parts.shape, parts.pattern.like(*arrays), values, True)

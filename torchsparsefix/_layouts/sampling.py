@@ -1,0 +1,48 @@
+"""What another tensor holds at the positions that some parts store."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from .._primitives import calls
+from .._primitives.indexing import ravel
+from .convert import convert
+from .elements import elements, with_dims
+from .parts import CSR, Parts
+
+
+def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
+    """A tensor that broadcasts with `parts.values`. `dense` broadcasts to the parts' shape."""
+    dense = dense[(None,) * (len(parts.shape) - dense.dim())]
+    sparse_dim = dense.dim() - parts.dense_dim
+    varying = [dim for dim in range(sparse_dim) if dense.shape[dim] != 1]
+    tail = dense.shape[sparse_dim:]
+    if not varying:
+        return dense.reshape(with_dims(tail, parts.values.dim()))
+    if parts.layout is CSR and varying == [sparse_dim - 1]:
+        coords = parts.validated().pattern.indices.long()[None]
+    else:
+        coords = elements(parts).pattern.indices
+        coords = coords if len(varying) == sparse_dim else coords[varying]
+    sizes = [dense.shape[dim] for dim in varying]
+    dense = dense.view(*sizes, *tail)
+    if dense.is_contiguous() or calls.is_tracked(dense):
+        found = calls.gather(dense.reshape(math.prod(sizes), *tail), ravel(coords, sizes))
+    else:
+        found = dense[tuple(coords)]  # an expanded tensor may be far too large to copy
+    return found.reshape(parts.values.shape[0], *parts.block, *tail)
+
+
+def sample_sparse(source: Parts, parts: Parts) -> Tensor:
+    """A tensor shaped like `parts.values`, from parts of the same shape in any format."""
+    source = convert(source, parts.format)
+    same = source.pattern.indices.shape == parts.pattern.indices.shape and all(
+        ours is None or torch.equal(ours, theirs)
+        for ours, theirs in zip(parts.pattern[:2], source.pattern[:2], strict=True)
+    )
+    source = source.validated()
+    if same and source.is_canonical:
+        return source.values.clone()  # a leaf would keep it, and so share it with `source`
+    source = source.canonical()
+    return calls.sample(source.pattern, source.values, parts.pattern)

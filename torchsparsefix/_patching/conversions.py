@@ -1,0 +1,60 @@
+"""Changes of layout that stock PyTorch lacks or gets wrong. Gradients travel back through them."""
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor
+
+from .._layouts.autograd import wrap
+from .._layouts.convert import convert, require_storable
+from .._layouts.parts import BLOCKED, BSC, BSR, COO, CSC, CSR, SPARSE, Format, take_apart
+from .table import DENSE_KEYS, SPARSE_KEYS, override
+
+Stock = Callable[[], Tensor]
+
+_KEYS = SPARSE_KEYS + DENSE_KEYS
+
+
+@override("_to_sparse", keys=_KEYS, takes_stock=True)
+def to_sparse(
+    stock: Stock,
+    a: Tensor,
+    *,
+    layout: torch.layout | None = None,
+    blocksize: Sequence[int] | None = None,
+    dense_dim: int | None = None,
+) -> Tensor:
+    layout = layout or COO
+    if layout is not COO and layout in SPARSE and a.dim() < 2:
+        require_storable(a.shape, Format(layout))
+    malformed = layout not in SPARSE or (layout in BLOCKED) != bool(blocksize)
+    if a.layout not in SPARSE or a.layout is layout or dense_dim is not None or malformed:
+        return stock()
+    parts = take_apart(a)
+    if a.layout is COO or (parts := parts.validated()).is_canonical:
+        try:
+            return stock()
+        except RuntimeError:
+            pass  # a pair of layouts that stock lacks; a fault in the arguments is met again below
+    target = Format(layout, tuple(blocksize or ()), parts.dense_dim, parts.pattern.indices.dtype)
+    parts = convert(parts, target).canonical()
+    return wrap(parts.with_values(parts.values.clone()).with_own_pattern())
+
+
+@override("_to_sparse.sparse_dim", keys=SPARSE_KEYS, takes_stock=True)
+def to_sparse_dim(stock: Stock, a: Tensor, sparse_dim: int) -> Tensor:
+    return to_sparse(stock, a) if sparse_dim == a.dim() - a.dense_dim() else stock()
+
+
+def _register(name: str, layout: torch.layout) -> None:
+    def plain(stock: Stock, a: Tensor, dense_dim: int | None = None) -> Tensor:
+        return to_sparse(stock, a, layout=layout, dense_dim=dense_dim)
+
+    def blocked(stock: Stock, a: Tensor, block: list[int], dense_dim: int | None = None) -> Tensor:
+        return to_sparse(stock, a, layout=layout, blocksize=block, dense_dim=dense_dim)
+
+    override(name, keys=_KEYS, takes_stock=True)(blocked if layout in BLOCKED else plain)
+
+
+for _name, _layout in (("csr", CSR), ("csc", CSC), ("bsr", BSR), ("bsc", BSC)):
+    _register(f"_to_sparse_{_name}", _layout)

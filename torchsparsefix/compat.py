@@ -1,0 +1,152 @@
+"""torch_sparse's functions on ``(index, value)`` pairs, where `index` is 2 x entries.
+
+They are differentiable in every value, take Boolean values, and form no entries x width temporary.
+"""
+
+import torch as _torch
+from torch import Tensor as _Tensor
+
+from ._layouts.elements import elements as _elements
+from ._layouts.parts import from_coordinates as _from_coordinates
+from ._primitives import calls as _calls
+from ._primitives.faults import coordinate_fault as _coordinate_fault
+from .ops._operands import common_dtype as _common_dtype
+from .ops._spgemm import sparse_sparse as _sparse_sparse
+
+__all__ = ["coalesce", "spmm", "spspmm", "transpose"]
+
+_OPS = ("add", "sum", "mean", "min", "max", "mul")
+
+
+def _index(name: str, index: _Tensor, value: _Tensor | None, m: int, n: int) -> _Tensor:
+    if index.dim() != 2 or index.shape[0] != 2 or index.dtype not in (_torch.int32, _torch.int64):
+        raise RuntimeError(
+            f"argument '{name}' must be int32 or int64 of shape (2, entries), "
+            f"not {index.dtype} of shape {tuple(index.shape)}"
+        )
+    if value is not None and value.shape[:1] != index.shape[1:]:
+        raise RuntimeError(
+            f"argument '{name}' has {index.shape[1]} entries, "
+            f"but their values have shape {tuple(value.shape)}"
+        )
+    index = index.long()
+    if not _torch.compiler.is_compiling() and not index.is_meta:
+        try:
+            _calls.check(None, index, (m, n))
+        except RuntimeError as error:
+            fault = _coordinate_fault(index, (m, n)) or error
+            raise RuntimeError(f"argument '{name}' is not valid: {fault}") from None
+    return index
+
+
+def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Tensor:
+    """The `m` x `n` sparse matrix times `matrix`, which is (..., n, width). A vector is one column.
+
+    The dtypes promote. It compiles with ``fullgraph=True``.
+
+    >>> index = torch.tensor([[0, 0, 1], [0, 1, 1]])
+    >>> compat.spmm(index, torch.tensor([1, 2, 3]), 2, 2, torch.tensor([[10], [1]]))
+    tensor([[12],
+            [ 3]])
+    """
+    index = _index("index", index, value, m, n)
+    if matrix.dim() == 1:
+        matrix = matrix[:, None]
+    if matrix.dim() < 2 or matrix.shape[-2] != n or value.dim() != 1:
+        raise RuntimeError(
+            f"cannot multiply a {m} x {n} matrix with values of shape {tuple(value.shape)} "
+            f"by a tensor of shape {tuple(matrix.shape)}"
+        )
+    dtype = _torch.promote_types(value.dtype, matrix.dtype)
+    if value.dtype != dtype:  # duplicates are summed in their own dtype
+        _, index, order, offsets = _calls.sort(None, index, (m, n))
+        value = _calls.segment_sum(value, order, offsets).to(dtype)
+    columns = matrix.to(dtype).movedim(-2, 0)
+    out = _calls.spmm(None, index, (m, n), value, columns.flatten(1), False)
+    return out.view(m, *columns.shape[1:]).movedim(0, -2).contiguous()
+
+
+def spspmm(
+    indexA: _Tensor,
+    valueA: _Tensor | None,
+    indexB: _Tensor,
+    valueB: _Tensor | None,
+    m: int,
+    k: int,
+    n: int,
+    coalesced: bool = False,
+) -> tuple[_Tensor, _Tensor | None]:
+    """The sorted product of an `m` x `k` and a `k` x `n` matrix. Missing values count as ones.
+
+    The operands may be unsorted and hold duplicates, whatever `coalesced` says.
+
+    >>> swap, value = torch.tensor([[0, 1], [1, 0]]), torch.tensor([2, 3])
+    >>> compat.spspmm(swap, value, swap, value, 2, 2, 2)
+    (tensor([[0, 1],
+            [0, 1]]), tensor([6, 6]))
+    """
+    given = [value for value in (valueA, valueB) if value is not None]
+    if any(value.dim() != 1 for value in given):
+        raise RuntimeError("spspmm needs one value for each entry")
+    dtype = _common_dtype(*given) if given else _torch.bool
+    operands = []
+    for name, index, value, shape in (
+        ("indexA", indexA, valueA, (m, k)),
+        ("indexB", indexB, valueB, (k, n)),
+    ):
+        index = _index(name, index, value, *shape)
+        value = index.new_ones(index.shape[1], dtype=dtype) if value is None else value
+        operands.append(_from_coordinates(index, value, shape))
+    product = _elements(_sparse_sparse(*operands))
+    return product.pattern.indices, product.values if given else None
+
+
+def coalesce(
+    index: _Tensor, value: _Tensor | None, m: int, n: int, op: str = "add"
+) -> tuple[_Tensor, _Tensor | None]:
+    """Sorts by rows and combines duplicates with `op`: "add", "sum", "mean", "min", "max" or "mul".
+
+    >>> compat.coalesce(torch.tensor([[1, 0, 1], [0, 1, 0]]), torch.tensor([2, 3, 4]), 2, 2, "max")
+    (tensor([[0, 1],
+            [1, 0]]), tensor([3, 4]))
+    """
+    if op not in _OPS:
+        raise ValueError(f"op must be one of {_OPS}, not {op!r}")
+    _, index, order, offsets = _calls.sort(None, _index("index", index, value, m, n), (m, n))
+    return index, None if value is None else _combine(value, order, offsets, op)
+
+
+def _combine(value: _Tensor, order: _Tensor, offsets: _Tensor, op: str) -> _Tensor:
+    if op in ("add", "sum"):
+        return _calls.segment_sum(value, order, offsets)
+    runs, tail = offsets.shape[0] - 1, value.shape[1:]
+    if op in ("min", "max"):
+        if value.is_complex():
+            raise RuntimeError(f"op='{op}' needs an order, which {value.dtype} does not have")
+        flat, ones = value.reshape(value.shape[0], tail.numel()), value.new_ones(value.shape[0])
+        best = _calls.spmm_extreme(
+            offsets, order, (runs, len(order)), ones, flat, op == "min", False
+        )
+        return best.view(runs, *tail)
+    counts = offsets.diff()
+    inexact = value.is_floating_point() or value.is_complex()
+    wide = value.to(_torch.promote_types(value.dtype, _torch.float32 if inexact else _torch.int64))
+    if op == "mean":  # integers round down, as in torch_scatter
+        total, counts = _calls.segment_sum(wide, order, offsets), counts.view(-1, *[1] * len(tail))
+        return total.div(counts, rounding_mode=None if inexact else "floor").to(value.dtype)
+    slots = _torch.repeat_interleave(counts).view(-1, *[1] * len(tail)).expand(wide.shape)
+    ones = wide.new_ones(runs, *tail)
+    return ones.scatter_reduce(0, slots, _calls.gather(wide, order), "prod").to(value.dtype)
+
+
+def transpose(
+    index: _Tensor, value: _Tensor | None, m: int, n: int, coalesced: bool = True
+) -> tuple[_Tensor, _Tensor | None]:
+    """The `n` x `m` transpose: sorted and summed, or in the given order if not `coalesced`.
+
+    >>> compat.transpose(torch.tensor([[0, 1], [2, 0]]), torch.tensor([5, 6]), 2, 3)
+    (tensor([[0, 2],
+            [1, 0]]), tensor([6, 5]))
+    """
+    index = _index("index", index, value, m, n).flip(0)
+    return coalesce(index, value, n, m) if coalesced else (index, value)

@@ -1,0 +1,50 @@
+"""Sparse times sparse, with matrices or batches of them."""
+
+import torch
+
+from .._layouts.convert import convert
+from .._layouts.elements import elements
+from .._layouts.parts import CSR, Format, Parts, from_coordinates
+from .._primitives import calls
+from .._primitives.calls import Pattern
+from ._batches import Batches
+
+# Row pointers and work arrays cost memory by the dimension. When one is longer than this, and than
+# the number of entries, only the rows and columns in use are kept.
+_SHORT_DIMENSION = 1 << 20
+
+
+def sparse_sparse(a: Parts, b: Parts) -> Parts:
+    """In new arrays, as CSR or COO."""
+    if len(a.shape) == len(b.shape) == 2:
+        return _product(a, b)
+    batches = Batches(a.shape, b.shape)
+    return batches.result(_product(batches.left(a), batches.right(b)))
+
+
+def _product(a: Parts, b: Parts) -> Parts:
+    if max(*a.shape, *b.shape) > max(_SHORT_DIMENSION, a.values.numel() + b.values.numel()):
+        return _relabelled_product(elements(a, 0), elements(b, 0))
+    return _row_product(a, b)
+
+
+def _row_product(a: Parts, b: Parts) -> Parts:
+    index_dtype = torch.promote_types(a.pattern.indices.dtype, b.pattern.indices.dtype)
+    a, b = (convert(x, Format(CSR, index_dtype=index_dtype)).canonical() for x in (a, b))
+    pointers, indices, values = calls.spgemm(*a.pattern, a.values, *b.pattern, b.values)
+    shape = (a.shape[0], b.shape[1])
+    return Parts(CSR, shape, Pattern(pointers, indices, shape), values, True)
+
+
+def _relabelled_product(a: Parts, b: Parts) -> Parts:
+    (a_rows, a_cols), (b_rows, b_cols) = a.pattern.indices, b.pattern.indices
+    rows, a_rows = a_rows.unique(return_inverse=True)
+    cols, b_cols = b_cols.unique(return_inverse=True)
+    inner, labels = torch.cat([a_cols, b_rows]).unique(return_inverse=True)
+    a_cols, b_rows = labels.split([a_cols.shape[0], b_rows.shape[0]])
+    left = from_coordinates(torch.stack([a_rows, a_cols]), a.values, (len(rows), len(inner)))
+    right = from_coordinates(torch.stack([b_rows, b_cols]), b.values, (len(inner), len(cols)))
+    product = elements(_row_product(left, right))
+    row, col = product.pattern.indices
+    coords = torch.stack([rows[row], cols[col]])
+    return from_coordinates(coords, product.values, (a.shape[0], b.shape[1]), True)
