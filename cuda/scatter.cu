@@ -1,0 +1,68 @@
+// out[key] += alpha * value, one thread per element: O(entries * width).
+//
+// Repeats are summed first, so no two threads meet and nothing is atomic. The only kernel that
+// writes to `out` is queued after everything that can fail.
+
+#include "steps.cuh"
+
+namespace sparsefix::gpu {
+namespace {
+
+template <class T>
+void add_entries(const Device& device, const Entries& entries, double alpha, T* out) {
+  const Indices keys = reader(entries.keys);
+  const T* values = data<T>(entries.values);
+  const int64_t width = entry_width(entries.values);
+  for_each(device, entries.values.numel(), [=] __device__(int64_t i) {
+    const int64_t entry = width == 1 ? i : i / width;
+    T& target = out[keys[entry] * width + (i - entry * width)];
+    target = add_scaled(target, values[i], alpha);
+  });
+}
+
+void scatter(const Device& device, const Entries& entries, double alpha, const Tensor& out) {
+  dispatch_value(out, [&](auto zero) {
+    using T = decltype(zero);
+    require(is_real_float<T> || alpha == 1, "alpha must be 1 for this dtype");
+    add_entries(device, entries, alpha, mutable_data<T>(out));
+  });
+}
+
+bool overlap(const Tensor& a, const Tensor& b) {
+  const auto a_begin = reinterpret_cast<uintptr_t>(data<void>(a));
+  const auto b_begin = reinterpret_cast<uintptr_t>(data<void>(b));
+  return a_begin < b_begin + byte_size(b) && b_begin < a_begin + byte_size(a);
+}
+
+Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values) {
+  const Pattern pattern(pointers, indices, shape);
+  require_values(pattern, values);
+  const Device device(values);
+  const Entries entries = canonical_entries(device, pattern, values, inspect(device, pattern));
+  const Tensor out = device.array(with_tail(shape, values), dtype_code(values));
+  device.fill_bytes(mutable_data<void>(out), 0, byte_size(out));
+  scatter(device, entries, 1, out);
+  return out;
+}
+
+void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+                 double alpha) {
+  const Pattern pattern(pointers, indices, shape);
+  require_values(pattern, values);
+  require_alike(out, values);
+  require(out.is_contiguous() && has_shape(out, with_tail(shape, values)),
+          "out must be contiguous and have the shape of the sparse operand");
+  const Device device(out);
+  Entries entries = canonical_entries(device, pattern, values, inspect(device, pattern));
+  if (overlap(entries.values, out)) entries.values = copy_of(device, entries.values);
+  scatter(device, entries, alpha, out);
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CUDA, m) {
+  m.impl("_to_dense", TORCH_BOX(&to_dense));
+  m.impl("_scatter_add", TORCH_BOX(&scatter_add));
+}
+
+}  // namespace sparsefix::gpu

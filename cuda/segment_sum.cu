@@ -1,0 +1,46 @@
+// out[s] = the sum of values[order[e]] over segment s, accumulated wide and rounded once.
+// O(entries * width). It is a product with a matrix of ones, so a long run is split like a long
+// row.
+
+#include "reduce_rows.cuh"
+
+namespace sparsefix::gpu {
+namespace {
+
+template <class T>
+struct Sum : Summing<T> {
+  using Partial = Wide<T>;
+  struct Unit {};
+
+  __device__ Unit factor(int64_t) const { return {}; }
+  __device__ Partial step(Partial sum, Unit, T input, int64_t) const {
+    return add(sum, convert<Partial>(input));
+  }
+};
+
+Tensor segment_sum(Tensor values, Tensor order, Tensor offsets) {
+  require(values.dim() > 0 && offsets.numel() > 0, "expected entries and at least one offset");
+  require(values.device() == order.device(), "order and values must share a device");
+  const Pattern runs(offsets, order, {offsets.numel() - 1, values.size(0)});
+  const Device device(values);
+  const int64_t longest = inspect(device, runs).longest;
+  return sum_rows(device, rows_view(*runs.pointers, runs.indices, longest), packed(values));
+}
+
+}  // namespace
+
+Tensor sum_rows(const Device& device, const Rows& runs, const Tensor& values) {
+  const Tensor out = device.array(with_tail({runs.rows}, values), dtype_code(values));
+  const int64_t width = entry_width(values);
+  dispatch_value(values, [&](auto zero) {
+    using T = decltype(zero);
+    constexpr int kPack = is_real_float<T> ? pack_size<T> : 1;
+    reduce_rows<kPack>(device, Sum<T>{{mutable_data<T>(out)}}, runs,
+                       {data<T>(values), width, width});
+  });
+  return out;
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CUDA, m) { m.impl("_segment_sum", TORCH_BOX(&segment_sum)); }
+
+}  // namespace sparsefix::gpu

@@ -1,0 +1,82 @@
+// out[e] = a[i] . b[j] for each entry e = (i, j), over the columns that both sparse rows store.
+// A group of lanes walks the shorter row and searches the longer: O(short * log long) per entry.
+
+#include "lanes.cuh"
+#include "steps.cuh"
+
+namespace sparsefix::gpu {
+namespace {
+
+template <class T>
+struct SparseRow {
+  Indices indices;
+  const T* values;
+  int64_t begin, end;
+};
+
+template <class T>
+struct SparseMatrix {
+  Indices pointers, indices;
+  const T* values;
+
+  __device__ SparseRow<T> row(int64_t r) const {
+    return {indices, values, pointers[r], pointers[r + 1]};
+  }
+};
+
+template <class T>
+struct SparseDotShare {
+  Indices rows, cols;
+  SparseMatrix<T> a, b;
+
+  __device__ Wide<T> operator()(int64_t entry, int lane, int lanes) const {
+    const SparseRow<T> left = a.row(rows[entry]), right = b.row(cols[entry]);
+    const bool swap = right.end - right.begin < left.end - left.begin;
+    const SparseRow<T> walked = swap ? right : left, searched = swap ? left : right;
+    Wide<T> total = {};
+    for (int64_t e = walked.begin + lane; e < walked.end; e += lanes) {
+      const int64_t match = find(searched.indices, searched.begin, searched.end, walked.indices[e]);
+      if (match >= 0) total = add_product(total, walked.values[e], searched.values[match]);
+    }
+    return total;
+  }
+};
+
+template <class T>
+SparseMatrix<T> view(const Pattern& pattern, const Tensor& values) {
+  return {reader(*pattern.pointers), reader(pattern.indices), data<T>(values)};
+}
+
+Tensor sparse_dot(Tensor pointers, Tensor indices, Shape shape, Tensor a_pointers, Tensor a_indices,
+                  Shape a_shape, Tensor a_values, Tensor b_pointers, Tensor b_indices,
+                  Shape b_shape, Tensor b_values) {
+  const Pattern matrix(pointers, indices, shape);
+  const Pattern a(a_pointers, a_indices, a_shape), b(b_pointers, b_indices, b_shape);
+  require(indices.device() == a_indices.device(), "the patterns must share a device");
+  require_alike(a, b);
+  require_matrix(a, a_values);
+  require_matrix(b, b_values);
+  require_alike(a_values, b_values);
+  require(a.rows() == matrix.rows() && b.rows() == matrix.cols() && a.cols() == b.cols(),
+          "the shapes of the operands do not agree");
+  const Device device(a_values);
+  const std::vector<Verdict> verdicts = inspect(device, {&matrix, &a, &b});
+  require_canonical(verdicts[1]);
+  require_canonical(verdicts[2]);
+  const Tensor out = device.array({matrix.count}, dtype_code(a_values));
+  const Tensor rows = rows_of(device, matrix), left = packed(a_values), right = packed(b_values);
+  const int64_t longest_walk = std::min(verdicts[1].longest, verdicts[2].longest);
+  dispatch_value(out, [&](auto zero) {
+    using T = decltype(zero);
+    const SparseDotShare<T> share = {reader(rows), columns(matrix), view<T>(a, left),
+                                     view<T>(b, right)};
+    sum_shares<T>(device, out, std::min(bits_for(longest_walk / 4), kWarpBits), share);
+  });
+  return out;
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CUDA, m) { m.impl("_sparse_dot", TORCH_BOX(&sparse_dot)); }
+
+}  // namespace sparsefix::gpu

@@ -1,0 +1,141 @@
+// The product of two canonical matrices: list the scalar products, sort them by position, and sum
+// each run. O(products * bits of the positions), one thread per product whatever the rows' lengths.
+//
+// There can be far more products than entries, so whole rows are taken in slabs. A row has at most
+// as many products as b has entries, which keeps a slab in proportion to the operands.
+
+#include "steps.cuh"
+
+namespace sparsefix::gpu {
+namespace {
+
+struct Operands {
+  const Pattern &a, &b;
+  Tensor a_values, b_values;
+  Tensor a_rows;           // the row of each entry of a
+  Tensor products_before;  // for each entry of a, and for the end
+  int64_t longest_run;
+};
+
+// Where a slab starts.
+struct Cut {
+  int64_t row, product;
+};
+
+Tensor count_products(const Device& device, const Pattern& a, const Pattern& b) {
+  const Indices inner = reader(a.indices), b_pointers = reader(*b.pointers);
+  return running_total(device, a.count, [=] __device__(int64_t e) -> int64_t {
+    return b_pointers[inner[e] + 1] - b_pointers[inner[e]];
+  });
+}
+
+// A row of the result is no shorter than the mean of the rows of b that it adds up.
+int64_t least_entries(const Device& device, const Operands& in) {
+  const Indices pointers = reader(*in.a.pointers), before = reader(in.products_before);
+  const Tensor totals = running_total(device, in.a.rows(), [=] __device__(int64_t r) -> int64_t {
+    const int64_t begin = pointers[r], end = pointers[r + 1];
+    return begin == end ? 0 : (before[end] - before[begin]) / (end - begin);
+  });
+  return last_of(device, totals);
+}
+
+// Slab s holds the rows whose first product is in [s * budget, (s + 1) * budget).
+std::vector<Cut> cut_into_slabs(const Device& device, const Operands& in, int64_t products) {
+  const int64_t rows = in.a.rows(), count = in.a.count;
+  const int64_t budget = std::max(4 * device.thread_limit(), count + in.b.count);
+  const int64_t slabs = ceil_div(products, budget);
+  if (slabs <= 1) return {{0, 0}, {rows, products}};
+  // A result that cannot fit fails here, before any of it is computed.
+  device.array({least_entries(device, in), static_cast<int64_t>(in.a_values.element_size()) + 4},
+               dtype_code<uint8_t>());
+  const Tensor scratch = device.scratch<Cut>(slabs + 1);
+  const Indices pointers = reader(*in.a.pointers), before = reader(in.products_before);
+  Cut* cuts = mutable_data<Cut>(scratch);
+  for_each(device, slabs + 1, [=] __device__(int64_t s) {
+    const int64_t row = lower_bound(pointers, 0, rows, lower_bound(before, 0, count, s * budget));
+    cuts[s] = {row, before[pointers[row]]};
+  });
+  return device.read(cuts, slabs + 1);
+}
+
+// The keys count from the slab's first row, which leaves fewer bits to sort.
+Entries multiply_slab(const Device& device, const Operands& in, Cut begin, Cut end) {
+  const int64_t count = end.product - begin.product, a_count = in.a.count, cols = in.b.cols();
+  const int64_t bound = (end.row - begin.row) * cols, largest = std::max(a_count, in.b.count);
+  const Tensor keys = device.indices(count, std::max(bound, count));
+  const Tensor lefts = device.indices(count, largest), rights = device.indices(count, largest);
+  const Indices before = reader(in.products_before), rows = reader(in.a_rows);
+  const Indices inner = reader(in.a.indices);
+  const Indices b_pointers = reader(*in.b.pointers), b_indices = reader(in.b.indices);
+  const IndexWriter key = writer(keys), left = writer(lefts), right = writer(rights);
+  for_each(device, count, [=] __device__(int64_t p) {
+    const int64_t product = begin.product + p, i = segment_of(before, a_count, product);
+    const int64_t j = b_pointers[inner[i]] + (product - before[i]);
+    key.set(p, (rows[i] - begin.row) * cols + b_indices[j]);
+    left.set(p, i);
+    right.set(p, j);
+  });
+  // Summing the runs is a product of a sparse matrix, one row per run, with b's values.
+  const Runs runs = find_runs(device, keys, bound);
+  const Tensor sources = gather_values(device, rights, runs.order);
+  const Tensor factors =
+      gather_values(device, in.a_values, gather_values(device, lefts, runs.order));
+  const Rows matrix = rows_view(runs.offsets, sources, std::min(in.longest_run, count));
+  return {runs.keys, multiply_rows(device, matrix, factors, in.b_values)};
+}
+
+Entries concatenate(const Device& device, const std::vector<Entries>& slabs,
+                    const std::vector<Cut>& cuts, int64_t cols) {
+  if (slabs.size() == 1) return slabs[0];
+  int64_t count = 0;
+  for (const Entries& slab : slabs) count += slab.keys.numel();
+  const Entries all = {device.positions(count), device.array({count}, dtype_code(slabs[0].values))};
+  int64_t* keys = mutable_data<int64_t>(all.keys);
+  char* values = mutable_data<char>(all.values);
+  for (size_t s = 0; s < slabs.size(); ++s) {
+    const Indices from = reader(slabs[s].keys);
+    const int64_t shift = cuts[s].row * cols, bytes = byte_size(slabs[s].values);
+    for_each(device, slabs[s].keys.numel(),
+             [=] __device__(int64_t e) { keys[e] = from[e] + shift; });
+    device.copy(values, data<void>(slabs[s].values), bytes, cudaMemcpyDeviceToDevice);
+    keys += slabs[s].keys.numel();
+    values += bytes;
+  }
+  return all;
+}
+
+Entries multiply(const Device& device, const Operands& in) {
+  const std::vector<Cut> cuts = cut_into_slabs(device, in, last_of(device, in.products_before));
+  std::vector<Entries> slabs;
+  for (size_t s = 0; s + 1 < cuts.size(); ++s) {
+    slabs.push_back(multiply_slab(device, in, cuts[s], cuts[s + 1]));
+  }
+  return concatenate(device, slabs, cuts, in.b.cols());
+}
+
+Triple spgemm(Tensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
+              Tensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values) {
+  const Pattern a(a_pointers, a_indices, a_shape), b(b_pointers, b_indices, b_shape);
+  require_alike(a, b);
+  require_matrix(a, a_values);
+  require_matrix(b, b_values);
+  require_alike(a_values, b_values);
+  require(a.cols() == b.rows(), "the shapes of the operands do not agree");
+  require(a.rows() == 0 || b.cols() <= INT64_MAX / a.rows(),
+          "a shape must have fewer than 2^63 positions");
+  const Device device(a_values);
+  const std::vector<Verdict> verdicts = inspect(device, {&a, &b});
+  require_canonical(verdicts[0]);
+  require_canonical(verdicts[1]);
+  const Entries product =
+      multiply(device, {a, b, packed(a_values), packed(b_values), rows_of(device, a),
+                        count_products(device, a, b), verdicts[0].longest});
+  const Arrays out = pattern_of(device, product.keys, a, {a.rows(), b.cols()});
+  return {out.pointers, out.indices, product.values};
+}
+
+}  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CUDA, m) { m.impl("_spgemm", TORCH_BOX(&spgemm)); }
+
+}  // namespace sparsefix::gpu

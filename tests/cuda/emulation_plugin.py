@@ -1,0 +1,21 @@
+"""A pytest plugin that puts the emulated CUDA kernels in the place of the CPU ones."""
+
+import os
+
+import torch
+
+from torchsparsefix._primitives import backends
+from torchsparsefix._primitives.schemas import SCHEMAS
+
+from .emulation import LIBRARY_VARIABLE
+
+
+def pytest_configure():
+    torch.ops.load_library(os.environ[LIBRARY_VARIABLE])
+    for name in SCHEMAS:
+        table = torch._C._dispatch_dump(f"sparsefix::{name}").splitlines()
+        active = next(line for line in table if line.startswith("CPU:"))
+        assert ".cu:" in active, active
+    # The instruction sets of the CPU library would only repeat each test on the same kernels.
+    only = [backends.current()]
+    backends.available = lambda: ["reference", *only]
