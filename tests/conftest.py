@@ -3,6 +3,8 @@ import torch
 
 import torchsparsefix
 
+from .primitives.settings import threads
+
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 
@@ -12,6 +14,9 @@ def device(request):
 
 
 @pytest.fixture(autouse=True)
-def _patched_and_seeded():
+def _patched_seeded_and_serial():
+    """Tests ask for threads where they need them; small tensors only wait for a busy pool."""
     torchsparsefix.patch()
     torch.manual_seed(0)
+    with threads(1):
+        yield

@@ -7,7 +7,9 @@ Importing the package replaces PyTorch's sparse kernels, unless ``TORCHSPARSEFIX
 tensor([ True, False])
 """
 
+import importlib as _importlib
 import os as _os
+from types import ModuleType as _ModuleType
 
 from . import _requirements  # noqa: F401
 
@@ -27,6 +29,13 @@ __all__ = [
     "unpatch",
     "unpatched",
 ]
+
+
+def __getattr__(name: str) -> _ModuleType:
+    if name == "distributed":  # loaded on first use, since torch.distributed is optional
+        return _importlib.import_module(".distributed", __name__)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+
 
 if _os.environ.get("TORCHSPARSEFIX_AUTOPATCH", "1").lower() not in ("0", "false", "no", "off"):
     patch()

@@ -7,6 +7,7 @@ from collections.abc import Iterator
 
 import torch
 
+from .._distributed import all_reduce
 from . import conversions, differentiable, elementwise, products, table, training  # noqa: F401
 
 _lock = threading.RLock()
@@ -30,7 +31,7 @@ def patch() -> None:
             for entry in table.TABLE:
                 for key in entry.keys:
                     library.impl(entry.name, table.kernel(entry, key), key, with_keyset=True)
-        _installed.append(library)
+            _installed.extend([library, *all_reduce.install()])
 
 
 def unpatch() -> None:

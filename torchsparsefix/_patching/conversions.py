@@ -7,12 +7,19 @@ from torch import Tensor
 
 from .._layouts.autograd import wrap
 from .._layouts.convert import convert, require_storable
-from .._layouts.parts import BLOCKED, BSC, BSR, COO, CSC, CSR, SPARSE, Format, take_apart
+from .._layouts.parts import BLOCKED, BSC, BSR, COO, CSC, CSR, SPARSE, Format, Parts, take_apart
 from .table import DENSE_KEYS, SPARSE_KEYS, override
 
 Stock = Callable[[], Tensor]
 
 _KEYS = SPARSE_KEYS + DENSE_KEYS
+
+
+def _is_plain(parts: Parts) -> bool:
+    arrays = (array for array in (*parts.pattern[:2], parts.values) if array is not None)
+    return (len(parts.shape), parts.dense_dim) == (2, 0) and all(
+        array.is_contiguous() and not (array.is_conj() or array.is_neg()) for array in arrays
+    )
 
 
 @override("_to_sparse", keys=_KEYS, takes_stock=True)
@@ -31,7 +38,8 @@ def to_sparse(
     if a.layout not in SPARSE or a.layout is layout or dense_dim is not None or malformed:
         return stock()
     parts = take_apart(a)
-    if a.layout is COO or (parts := parts.validated()).is_canonical:
+    # Stock is right for a plain matrix. It coalesces a COO one itself, and trusts any other.
+    if _is_plain(parts) and (a.layout is COO or (parts := parts.validated()).is_canonical):
         try:
             return stock()
         except RuntimeError:

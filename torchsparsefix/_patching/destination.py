@@ -107,7 +107,8 @@ def _in_format_of(out: Tensor, result: Tensor) -> Tensor:
     if out.layout in BLOCKED:
         resized = out.shape != result.shape and parts.block
         block = parts.block if resized else values.shape[indices.dim() : indices.dim() + 2]
-    target = Format(out.layout, tuple(block), parts.dense_dim, indices.dtype)
+    dense_dim = max(0, min(parts.dense_dim, result.dim() - 2))
+    target = Format(out.layout, tuple(block), dense_dim, indices.dtype)
     if target == parts.format and out.dtype is result.dtype:
         return result
     return wrap(convert(parts.to(out.dtype), target).canonical().with_own_pattern())

@@ -5,17 +5,13 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._layouts.parts import (
-    Unsupported,
-    from_coordinates,
-    put_together,
-    stored_values,
-    take_apart,
-)
+from .._layouts.elements import regroup
+from .._layouts.parts import Unsupported, put_together, stored_values, take_apart
 from .._primitives import calls
 from ..ops._operands import Number
+from ..ops._to_dense import densify
 from .destination import overlaps_itself, store
-from .table import COO_KEYS, override
+from .table import override
 
 
 @override("linalg_vector_norm")
@@ -57,11 +53,16 @@ def clamp_max_(a: Tensor, high: float) -> Tensor:
     return clamp_(a, None, high)
 
 
-@override("view", keys=COO_KEYS)
+@override("view")
 def view(a: Tensor, shape: Sequence[int]) -> Tensor:
-    """Drops leading dimensions of size 1, as the gradient of a broadcast operand needs."""
+    """Drops leading dimensions of size 1 from the gradient of a broadcast operand.
+
+    The result is no true view, so outside a backward pass the call stays refused. A vector's
+    gradient comes out dense, which every optimizer and formula takes.
+    """
     dropped = a.dim() - len(shape)
-    if not 0 <= dropped <= a.sparse_dim() or a.shape != (*[1] * dropped, *shape):
+    in_backward = torch._C._current_graph_task_id() >= 0
+    if not in_backward or dropped < 1 or a.shape != (*[1] * dropped, *shape):
         raise Unsupported
-    _, _, (_, coords, sizes), values, is_canonical = take_apart(a).validated()
-    return put_together(from_coordinates(coords[dropped:], values, sizes[dropped:], is_canonical))
+    parts = regroup(take_apart(a), [[dim] for dim in range(dropped, a.dim())])
+    return densify(parts) if len(shape) < 2 else put_together(parts)

@@ -53,7 +53,8 @@ def coalesced(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
 
 def canonical(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
     """As `coalesced`, but hands back its arguments when they are canonical already."""
-    return (pattern, values) if check(*pattern) else coalesced(pattern, values)
+    has_data = type(pattern.indices) is Tensor  # a traced pattern cannot be looked at
+    return (pattern, values) if has_data and check(*pattern) else coalesced(pattern, values)
 
 
 def transposed(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:

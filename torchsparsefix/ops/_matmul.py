@@ -36,8 +36,12 @@ def matmul(
         raise RuntimeError(f"reduce must be 'sum', 'mean', 'amax' or 'amin', not {reduce!r}")
     reduce = _REDUCTIONS[reduce]
     left, right = _load(a, dtype, reduce), _load(b, dtype, reduce)
-    result = _product(left, _transposed(right) if transpose_b else right, reduce, keep_csc)
-    return wrap(result) if isinstance(result, Parts) else result
+    right = _transposed(right) if transpose_b else right
+    result = _product(left, right, reduce)
+    if not isinstance(result, Parts):
+        return result
+    assert isinstance(left, Parts) and isinstance(right, Parts)
+    return wrap(convert(result, _format(left, right, result.shape, keep_csc)).canonical())
 
 
 def _load(tensor: Tensor, dtype: torch.dtype, reduce: str = "sum") -> Operand:
@@ -77,7 +81,8 @@ def _require_multipliable(a: Shape, b: Shape) -> None:
         raise RuntimeError(f"mat1 and mat2 shapes cannot be multiplied ({shapes})")
 
 
-def _product(a: Operand, b: Operand, reduce: str, keep_csc: bool = False) -> Operand:
+def _product(a: Operand, b: Operand, reduce: str) -> Operand:
+    """A sparse result is in new arrays, with one element an entry."""
     _require_multipliable(a.shape, b.shape)
     a_is_vector, b_is_vector = len(a.shape) == 1, len(b.shape) == 1
     left, right = a, b
@@ -97,7 +102,7 @@ def _product(a: Operand, b: Operand, reduce: str, keep_csc: bool = False) -> Ope
             dims = len(product.shape)
             dropped = {dims - 2 if a_is_vector else None, dims - 1 if b_is_vector else None}
             product = regroup(product, [[dim] for dim in range(dims) if dim not in dropped])
-        return convert(product, _format(left, right, product.shape, keep_csc)).canonical()
+        return product
     else:
         with without_autocast():
             out = torch.matmul(left, right)  # type: ignore[arg-type]
@@ -106,10 +111,15 @@ def _product(a: Operand, b: Operand, reduce: str, keep_csc: bool = False) -> Ope
     return out.squeeze(-1) if b_is_vector else out
 
 
+def _index_dtype(*operands: Operand) -> torch.dtype:
+    dtypes = {x.pattern.indices.dtype for x in operands if isinstance(x, Parts)}
+    return torch.int64 if torch.int64 in dtypes else torch.int32
+
+
 def _format(a: Parts, b: Parts, shape: Shape, keep_csc: bool) -> Format:
     if a.layout is COO or len(shape) < 2:
         return Format(COO)
-    index_dtype = torch.promote_types(a.pattern.indices.dtype, b.pattern.indices.dtype)
+    index_dtype = _index_dtype(a, b)
     if a.block:
         height, width = a.block[0], (b.block or a.block)[1]
         block = math.gcd(height, shape[-2]), math.gcd(width, shape[-1])
@@ -154,7 +164,9 @@ def addmm(
     if isinstance(addend, Parts) and isinstance(product, Parts):
         addend = addend.canonical()
         addend = scaled(addend, beta) if beta else addend.with_values(_zeroed(addend.values))
-        return wrap(union(addend, scaled(product, alpha)).to(dtype))
+        target = addend.format._replace(index_dtype=_index_dtype(*operands))
+        product = convert(scaled(product, alpha), target)
+        return wrap(union(addend, product).to(dtype))
     out = densify(product) if isinstance(product, Parts) else product
     if alpha != 1:
         out = out * alpha

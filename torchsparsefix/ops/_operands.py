@@ -11,7 +11,7 @@ from torch._C import DispatchKey, DispatchKeySet
 from torch.autograd import forward_ad
 
 from .._layouts.diagnose import raise_if_invalid
-from .._layouts.parts import COO, DTYPES, Format, Parts, Unsupported
+from .._layouts.parts import COO, DTYPES, Format, Parts, Unsupported, is_sparse
 from .._primitives.calls import is_tracked
 
 Number = bool | int | float | complex
@@ -41,7 +41,9 @@ def hide_from_compiler(function: Callable[P, R]) -> Callable[P, R]:
 
 def has_tangent(*values: object) -> bool:
     return forward_ad._current_level >= 0 and any(
-        isinstance(value, Tensor) and forward_ad.unpack_dual(value).tangent is not None
+        isinstance(value, Tensor)
+        and not is_sparse(value)
+        and forward_ad.unpack_dual(value).tangent is not None
         for value in values
     )
 
