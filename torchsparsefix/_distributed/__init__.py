@@ -1,0 +1,1 @@
+"""What sparse tensors need in order to cross processes."""
