@@ -1,0 +1,8 @@
+"""``python -m torchsparsefix``."""
+
+import sys
+
+from ._check.command import main
+
+if __name__ == "__main__":
+    sys.exit(main())
