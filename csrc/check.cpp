@@ -25,12 +25,7 @@ bool keys_in_order(const Entries& pattern, int64_t begin, int64_t end) {
   for (; begin + 1 < end || begin == 0; begin += kBlock - 1) {
     const int64_t length = std::min(kBlock, end - begin);
     pattern.keys(begin, begin + length, keys);
-    const int64_t descents = vectorized([length, key = keys + 0] {
-      int64_t found = 0;
-      for (int64_t k = 1; k < length; ++k) found += key[k] <= key[k - 1];
-      return found;
-    });
-    if (descents > 0) return false;
+    if (!increase_strictly(keys, length)) return false;
   }
   return true;
 }

@@ -15,4 +15,9 @@ struct DenseRows {
   int64_t stride;  // the elements from one row to the next
 };
 
+// Whether rows fetched at random from a matrix of this size mostly miss a core's own caches.
+inline bool worth_prefetching(int64_t rows, int64_t stride, size_t element_bytes) {
+  return static_cast<double>(rows) * stride * element_bytes > (1 << 20);
+}
+
 }  // namespace sparsefix

@@ -39,6 +39,14 @@ bool all_below(const I* indices, int64_t count, int64_t bound) {
   });
 }
 
+bool increase_strictly(const int64_t* keys, int64_t count) {
+  return vectorized([=] {
+    int64_t descents = 0;
+    for (int64_t k = 1; k < count; ++k) descents += keys[k] <= keys[k - 1];
+    return descents == 0;
+  });
+}
+
 // Counts the places where the indices fail to increase; all of them must be starts of rows.
 template <class I>
 bool Rows<I>::canonical(int64_t first, int64_t last) const {

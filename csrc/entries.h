@@ -24,6 +24,8 @@ inline void require_in_bounds(bool in_bounds) { require(in_bounds, "an index is 
 template <class I>
 bool all_below(const I* indices, int64_t count, int64_t bound);
 
+bool increase_strictly(const int64_t* keys, int64_t count);
+
 // A compressed pattern with valid pointers. Its indices are not checked yet.
 template <class I>
 struct Rows {
@@ -94,11 +96,11 @@ class Entries : public Pattern {
   // The same, as if the pattern had the shape `radices`, which is no smaller than its own.
   void keys(int64_t begin, int64_t end, const Shape& radices, int64_t* out) const;
 
-  // The key of one entry of a coordinate pattern whose indices are known to be in bounds.
+  // The key of one entry of a coordinate pattern; any number if it is out of bounds.
   int64_t key(int64_t entry) const {
-    int64_t key = 0;
+    uint64_t key = 0;
     for (int64_t dim = 0; dim < dims(); ++dim) key = key * shape[dim] + axis(dim)[entry];
-    return key;
+    return static_cast<int64_t>(key);
   }
 
   // One coordinate of the entries [begin, end) of a matrix, either in place or in `scratch`.

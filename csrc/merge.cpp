@@ -1,8 +1,8 @@
 // _merge: the union of two patterns with sums, or their intersection with products.
 //
-// The operands are made canonical, merge_plan.cpp finds the size of the result and where everything
-// goes, and this file moves the indices and values there. Time and memory are linear in the
-// operands.
+// merge_plan.cpp finds the size of the result and where everything goes, and this file moves the
+// indices and values there. An operand that proves not to be canonical is coalesced first. Time and
+// memory are linear in the operands.
 #include "merge_plan.h"
 #include "primitives.h"
 
@@ -81,12 +81,17 @@ void move_pattern(const Entries& a, const Entries& b, const Piece& piece, bool i
   });
 }
 
-std::tuple<Tensor, Tensor, Tensor> merge_canonical(const Sparse& a, const Sparse& b,
-                                                   bool intersect) {
+using Merged = std::tuple<Tensor, Tensor, Tensor>;
+
+// Gives nothing unless both operands are canonical.
+std::optional<Merged> merge_canonical(const Sparse& a, const Sparse& b, bool intersect) {
+  // An intersection walks its first operand once more, so that is the shorter one.
+  if (intersect && b.pattern.count < a.pattern.count) return merge_canonical(b, a, true);
   const Entries& pattern = a.pattern;
   const Tensor pointers =
       new_tensor(pattern.indices, {pattern.compressed() ? pattern.rows() + 1 : 0});
   const MergePlan plan(pattern, b.pattern, intersect, pointers);
+  if (!plan.valid) return std::nullopt;
   if (holds<int32_t>(pointers)) require_fits<int32_t>(plan.size);
   const Tensor indices = new_tensor(pattern.indices, pattern.index_shape(plan.size));
   const Tensor values = new_tensor(a.values, with_tail({plan.size}, a.values));
@@ -105,13 +110,12 @@ std::tuple<Tensor, Tensor, Tensor> merge_canonical(const Sparse& a, const Sparse
       combine_piece(piece, intersect, width, a_values, b_values, to_values);
     }
   });
-  return {pointers, indices, values};
+  return Merged{pointers, indices, values};
 }
 
-std::tuple<Tensor, Tensor, Tensor> merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape,
-                                         Tensor a_values, OptionalTensor b_pointers,
-                                         Tensor b_indices, Shape b_shape, Tensor b_values,
-                                         bool intersect) {
+Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
+             OptionalTensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values,
+             bool intersect) {
   const Entries a(a_pointers, a_indices, std::move(a_shape));
   const Entries b(b_pointers, b_indices, std::move(b_shape));
   require_alike(a, b);
@@ -120,10 +124,10 @@ std::tuple<Tensor, Tensor, Tensor> merge(OptionalTensor a_pointers, Tensor a_ind
   require_values(b, b_values);
   require(a.shape == b.shape && has_shape(b_values, with_tail({b.count}, a_values)),
           "the operands must have the same shape");
-  const Sparse left = canonical(a, a_values), right = canonical(b, b_values);
-  // An intersection walks its first operand once more, so that is the shorter one.
-  const bool swap = intersect && right.pattern.count < left.pattern.count;
-  return swap ? merge_canonical(right, left, true) : merge_canonical(left, right, intersect);
+  auto merged = merge_canonical({a, packed(a_values)}, {b, packed(b_values)}, intersect);
+  if (!merged) merged = merge_canonical(canonical(a, a_values), canonical(b, b_values), intersect);
+  require(merged.has_value(), "the indices changed while in use");
+  return *merged;
 }
 
 }  // namespace

@@ -1,15 +1,19 @@
-// Merges the keys of two canonical patterns, in time linear in their entries and rows.
+// Merges the keys of two patterns, and checks their order, in time linear in entries and rows.
 //
 // Bisection cuts the merged order into pieces of equal length, inside a row if need be. A piece is
 // merged as one list of keys, so no branch depends on the keys or on the lengths of rows. Each step
 // of such a merge waits for the one before it, so a thread advances several pieces in turn.
 #include "merge_plan.h"
 
+#include <atomic>
+#include <utility>
+
 namespace sparsefix {
 namespace {
 
 constexpr int64_t kPieceSize = 3072;
 constexpr int kStreams = 4;
+constexpr int64_t kCutsPerTask = 64;
 constexpr int64_t kPastEveryKey = std::numeric_limits<int64_t>::max();
 
 // The cut with `rank` entries before it, or one more to keep equal keys together. It lies between
@@ -123,9 +127,18 @@ void write_pointers(const Rows<I>& a, const Rows<I>& b, const Piece piece, bool 
   }
 }
 
-void merge_pieces(const Entries& a, const Entries& b, bool intersect, Piece* pieces, int count,
+// The keys of the entries [begin, end), and whether they increase strictly from the one before.
+bool read_keys(const Entries& pattern, int64_t begin, int64_t end, int64_t* keys) {
+  keys[-1] = -1;
+  const int64_t before = begin > 0;
+  pattern.keys(begin - before, end, keys - before);
+  keys[end - begin] = kPastEveryKey;
+  return increase_strictly(keys - 1, end - begin + 1);
+}
+
+bool merge_pieces(const Entries& a, const Entries& b, bool intersect, Piece* pieces, int count,
                   void* pointers) {
-  int64_t length = 0;
+  int64_t length = 1;
   Stream streams[kStreams];
   for (int s = 0; s < count; ++s) {
     const int64_t a_end = length + pieces[s].a_count(), b_end = a_end + 1 + pieces[s].b_count();
@@ -134,10 +147,11 @@ void merge_pieces(const Entries& a, const Entries& b, bool intersect, Piece* pie
   }
   const Buffer<int64_t> keys(length);
   const Buffer<uint16_t> notes(length);
-  for (int s = 0; s < count; ++s) {
-    a.keys(pieces[s].begin.a, pieces[s].end.a, &keys[streams[s].i]);
-    b.keys(pieces[s].begin.b, pieces[s].end.b, &keys[streams[s].j]);
-    keys[streams[s].a_end] = keys[streams[s].b_end] = kPastEveryKey;
+  for (int s = count - 1; s >= 0; --s) {  // backwards, as each list borrows the slot before it
+    if (!read_keys(b, pieces[s].begin.b, pieces[s].end.b, &keys[streams[s].j]) ||
+        !read_keys(a, pieces[s].begin.a, pieces[s].end.a, &keys[streams[s].i])) {
+      return false;
+    }
   }
   int64_t taken[kStreams];
   (intersect ? run_streams<true> : run_streams<false>)(streams, count, keys.get(), notes.get(),
@@ -160,31 +174,38 @@ void merge_pieces(const Entries& a, const Entries& b, bool intersect, Piece* pie
                      static_cast<I*>(pointers));
     });
   }
+  return true;
 }
 
 }  // namespace
 
 MergePlan::MergePlan(const Entries& a, const Entries& b, bool intersect, const Tensor& pointers)
     : maps_(a.count + (intersect ? a.count : b.count)) {
-  static_assert(kStreams * (kPieceSize + 3) <= std::numeric_limits<uint16_t>::max());
+  static_assert(kStreams * (kPieceSize + 3) < std::numeric_limits<uint16_t>::max());
   const int64_t total = a.count + b.count;
   const int streams = total > kPieceSize / 8 ? kStreams : 1;
   const int64_t tasks = std::max<int64_t>(1, ceil_div(total, kPieceSize * kStreams));
   const int64_t count = tasks * streams;
   pieces.resize(count);
-  void* const row_starts = pointers.mutable_data_ptr();
-  parallel_tasks(tasks, [&](int64_t task) {
-    const int64_t first = task * streams;
-    Cut cut = task == 0 ? Cut{0, 0, 0} : cut_at(a, b, part_start(total, count, first));
-    for (int64_t k = first; k < first + streams; ++k) {
-      Piece& piece = pieces[k];
-      piece.begin = cut;
-      piece.end = cut = cut_at(a, b, part_start(total, count, k + 1));
-      piece.a_map = maps_.get() + piece.begin.a;
-      piece.b_map = maps_.get() + a.count + (intersect ? piece.begin.a : piece.begin.b);
-    }
-    merge_pieces(a, b, intersect, &pieces[first], streams, row_starts);
+  parallel_ranges(count, kCutsPerTask, [&](int64_t first, int64_t last) {
+    for (int64_t k = first; k < last; ++k)
+      pieces[k].end = cut_at(a, b, part_start(total, count, k + 1));
   });
+  Cut cut{0, 0, 0};
+  for (Piece& piece : pieces) {
+    piece.begin = std::exchange(cut, piece.end);
+    valid &= piece.a_count() >= 0 && piece.b_count() >= 0;
+    piece.a_map = maps_.get() + piece.begin.a;
+    piece.b_map = maps_.get() + a.count + (intersect ? piece.begin.a : piece.begin.b);
+  }
+  void* const row_starts = pointers.mutable_data_ptr();
+  std::atomic<bool> in_order{valid};
+  parallel_tasks(tasks, [&](int64_t task) {
+    if (in_order && !merge_pieces(a, b, intersect, &pieces[task * streams], streams, row_starts)) {
+      in_order = false;
+    }
+  });
+  valid = in_order;
   for (Piece& piece : pieces) {
     piece.offset = size;
     size += piece.size;

@@ -32,6 +32,7 @@ struct MergePlan {
 
   std::vector<Piece> pieces;
   int64_t size = 0;
+  bool valid = true;  // false, and nothing else holds, unless both patterns are canonical
 
  private:
   Buffer<uint16_t> maps_;

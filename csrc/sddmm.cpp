@@ -10,12 +10,12 @@
 namespace sparsefix {
 namespace {
 
-constexpr int64_t kSpan = 1024;
+constexpr int64_t kSpan = 512;
 
 template <class T>
 void dot_block(RowDots<T> dots, T* out) {
   const int64_t width = dots.width, count = dots.count;
-  if constexpr (has_vector_dot<T>) {
+  if constexpr (is_real_float<T>) {
     const auto dot = static_cast<const DotKernel<T>&>(vector_kernels().dots).dot;
     Compute<T> sums[kBlock];
     dots.out = sums;

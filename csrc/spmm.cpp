@@ -29,13 +29,22 @@ void multiply_integers(const RowProduct<T, I>& product, int64_t first, int64_t l
   });
 }
 
+// Multiplies the rows [first, last) and returns true, if they are canonical.
 template <class T, class I>
-auto row_kernel() {
-  if constexpr (has_vector_product<T>) {
-    return static_cast<const ProductKernel<T, I>&>(vector_kernels().products).multiply;
-  } else {
-    return multiply_integers<T, I>;
+bool multiply_rows(const Rows<I>& matrix, RowProduct<T, I> product, int64_t first, int64_t last) {
+  const VectorKernels& kernels = vector_kernels();
+  if constexpr (is_real_float<T>) {
+    const ColumnKernel<T, I>& column = kernels.columns;
+    if (product.width == 1) return column.multiply(product, first, last);
   }
+  if (!matrix.canonical(first, last)) return false;
+  product.checked = matrix.pointers[last];
+  if constexpr (has_vector_product<T>) {
+    static_cast<const ProductKernel<T, I>&>(kernels.products).multiply(product, first, last);
+  } else {
+    multiply_integers(product, first, last);
+  }
+  return true;
 }
 
 // Fills `out` and returns true, unless the matrix is out of order or out of bounds.
@@ -49,19 +58,16 @@ bool multiply(const Rows<I>& matrix, const Tensor& values, const DenseRows& dens
     const RowProduct<T, I> whole{matrix.pointers,
                                  matrix.indices,
                                  data<T>(values),
+                                 matrix.cols,
                                  0,
                                  data<T>(dense.tensor),
                                  dense.stride,
                                  dense.width,
                                  mutable_data<T>(out),
                                  worth_prefetching(matrix.cols, dense.stride, sizeof(T))};
-    const auto kernel = row_kernel<T, I>();
     const int64_t grain = std::max<int64_t>(256, (1 << 20) / (dense.width * sizeof(T) + 64));
     parallel_rows(matrix, grain, [&](int64_t first, int64_t last) {
-      if (!in_order || !matrix.canonical(first, last)) return in_order.store(false);
-      RowProduct<T, I> product = whole;
-      product.checked = matrix.pointers[last];
-      kernel(product, first, last);
+      if (in_order && !multiply_rows(matrix, whole, first, last)) in_order = false;
     });
   });
   return in_order;

@@ -7,78 +7,84 @@
 namespace sparsefix {
 namespace {
 
-constexpr int64_t kColumns = 128;  // compared at a time
-constexpr int64_t kAhead = 8;      // entries between a prefetch and its use
+constexpr int64_t kColumns = 64;  // compared at a time
+constexpr int64_t kFewColumns = 16;
+constexpr int64_t kAhead = 8;  // entries between a prefetch and its use
 
+template <int64_t N>
+using Constant = std::integral_constant<int64_t, N>;
+
+// Consecutive rows, with their entries numbered from 0 and their indices checked.
 template <class T>
-struct Operands {
+struct Stretch {
+  int64_t rows, first_entry;
+  const int64_t *starts, *cols;
   const T *values, *dense;
   int64_t stride, width;
-  void* out;  // of T, or of int64_t for positions
+  void* out;  // the first row's results: of T, or of int64_t for positions
+  bool prefetch;
 };
 
-// A row's entries [begin, end), at least one, whose indices are cols[0], cols[1] and so on.
-struct Row {
-  int64_t number, begin, end;
-  const int64_t* cols;
-  int64_t known;  // how many of `cols` may be read
-};
-
-template <bool Minimum, bool Positions, class T>
-void reduce_row(const Operands<T> p, const Row row) {
+// The columns from `left` on. When their number is a Constant, the best terms stay in registers.
+template <bool Minimum, bool Positions, class T, class Count>
+void reduce_columns(const Stretch<T> p, int64_t left, Count columns) {
   using C = Compute<T>;
-  for (int64_t left = 0; left < p.width; left += kColumns) {
-    const int64_t columns = std::min(kColumns, p.width - left);
+  using Out = std::conditional_t<Positions, int64_t, T>;
+  const int64_t count = p.starts[p.rows];
+  for (int64_t row = 0; row < p.rows; ++row) {
+    const int64_t begin = p.starts[row], end = p.starts[row + 1];
+    Out* const out = static_cast<Out*>(p.out) + row * p.width + left;
+    if (begin == end) {
+      std::fill_n(out, int64_t{columns}, Positions ? Out(-1) : Out(0));
+      continue;
+    }
     C best[kColumns];
-    int64_t winners[Positions ? kColumns : 1];
-    for (int64_t e = row.begin, k = 0; e < row.end; ++e, ++k) {
-      const T* later = p.dense + row.cols[std::min(k + kAhead, row.known - 1)] * p.stride + left;
-      for (int64_t c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(later + c);
+    int64_t winners[kColumns];
+    const C first_scale = convert<C>(p.values[begin]);
+    const T* const first = p.dense + p.cols[begin] * p.stride + left;
+#pragma GCC unroll 4
+    for (int64_t c = 0, stop = columns; c < stop; ++c) {
+      best[c] = mul(first_scale, convert<C>(first[c]));
+      if constexpr (Positions) winners[c] = begin;
+    }
+    for (int64_t e = begin + 1; e < end; ++e) {
+      if (p.prefetch && e + kAhead < count) {
+        const T* later = p.dense + p.cols[e + kAhead] * p.stride + left;
+        for (int64_t c = 0; c < columns; c += 64 / sizeof(T)) __builtin_prefetch(later + c);
+      }
       const C scale = convert<C>(p.values[e]);
-      const T* x = p.dense + row.cols[k] * p.stride + left;
-      const bool first = k == 0;
-      for (int64_t c = 0; c < columns; ++c) {
+      const T* x = p.dense + p.cols[e] * p.stride + left;
+#pragma GCC unroll 4
+      for (int64_t c = 0, stop = columns; c < stop; ++c) {
         const C term = mul(scale, convert<C>(x[c]));
-        if (first) {
-          best[c] = term;
-          if constexpr (Positions) winners[c] = e;
-          continue;
-        }
         const bool wins = beats<Minimum>(term, best[c]);
         best[c] = wins ? term : best[c];
         if constexpr (Positions) winners[c] = wins ? e : winners[c];
       }
     }
-    const int64_t at = row.number * p.width + left;
     for (int64_t c = 0; c < columns; ++c) {
       if constexpr (Positions) {
-        static_cast<int64_t*>(p.out)[at + c] = winners[c];
+        out[c] = p.first_entry + winners[c];
       } else {
-        static_cast<T*>(p.out)[at + c] = convert<T>(best[c]);
+        out[c] = convert<T>(best[c]);
       }
     }
   }
 }
 
 template <bool Minimum, bool Positions, class T>
-void reduce_rows(const Entries& pattern, const Operands<T>& p, int64_t first, int64_t last) {
-  const auto start = [&](int64_t row) {
-    return pattern.with_rows([&](const auto& matrix) -> int64_t { return matrix.pointers[row]; });
+void reduce_rows(const Stretch<T>& p) {
+  const auto reduce = [&](int64_t left, auto columns) {
+    vectorized_if<is_real_float<T>>([=] { reduce_columns<Minimum, Positions>(p, left, columns); });
   };
-  const int64_t begin = start(first), end = start(last);
-  const Buffer<int64_t> scratch(end - begin);
-  const int64_t* cols = pattern.coordinate(1, begin, end, scratch.get());
-  for (int64_t number = first; number < last; ++number) {
-    const int64_t from = start(number);
-    const Row row{number, from, start(number + 1), cols + (from - begin), end - from};
-    if (row.begin < row.end) {
-      vectorized_if<is_real_float<T>>([&] { reduce_row<Minimum, Positions>(p, row); });
-    } else if (Positions) {
-      std::fill_n(static_cast<int64_t*>(p.out) + number * p.width, p.width, -1);
-    } else {
-      std::fill_n(static_cast<T*>(p.out) + number * p.width, p.width, T{});
+  int64_t left = 0;
+  if constexpr (std::is_same_v<T, float>) {
+    for (; left + kColumns <= p.width; left += kColumns) reduce(left, Constant<kColumns>{});
+    for (; left < p.width && p.width >= kFewColumns; left += kFewColumns) {
+      reduce(std::min(left, p.width - kFewColumns), Constant<kFewColumns>{});
     }
   }
+  for (; left < p.width; left += kColumns) reduce(left, std::min(kColumns, p.width - left));
 }
 
 Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_in, Tensor dense_in,
@@ -96,14 +102,24 @@ Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_
     if constexpr (is_complex<T>) {
       fail("complex numbers have no maximum or minimum");
     } else {
-      const Operands<T> operands{data<T>(values), data<T>(dense.tensor), dense.stride, dense.width,
-                                 out.mutable_data_ptr()};
       const auto reduce =
           minimum ? (positions ? reduce_rows<true, true, T> : reduce_rows<true, false, T>)
                   : (positions ? reduce_rows<false, true, T> : reduce_rows<false, false, T>);
+      const T *scales = data<T>(values), *rows = data<T>(dense.tensor);
+      char* const results = mutable_data<char>(out);
+      const int64_t row_bytes = dense.width * element_bytes(out);
+      const bool prefetch = worth_prefetching(pattern.cols(), dense.stride, sizeof(T));
+      const int64_t grain = items_per_task(16 * kGrain, dense.width + 32);
       pattern.with_rows([&](const auto& matrix) {
-        parallel_rows(matrix, items_per_task(8 * kGrain, dense.width + 16),
-                      [&](int64_t first, int64_t last) { reduce(pattern, operands, first, last); });
+        parallel_rows(matrix, grain, [&](int64_t first, int64_t last) {
+          const int64_t begin = matrix.pointers[first], end = matrix.pointers[last];
+          const Buffer<int64_t> starts(last - first + 1), scratch(end - begin);
+          for (int64_t row = first; row <= last; ++row)
+            starts[row - first] = matrix.pointers[row] - begin;
+          reduce({last - first, begin, starts.get(),
+                  pattern.coordinate(1, begin, end, scratch.get()), scales + begin, rows,
+                  dense.stride, dense.width, results + first * row_bytes, prefetch});
+        });
       });
     }
   });

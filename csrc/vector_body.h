@@ -4,6 +4,7 @@
 
 #include "vector_sddmm.h"
 #include "vector_spmm.h"
+#include "vector_spmv.h"
 
 namespace sparsefix {
 namespace {
@@ -14,12 +15,17 @@ constexpr ProductKernels<Types...> compiled(ProductKernels<Types...>) {
 }
 
 template <class... Types>
+constexpr ColumnKernels<Types...> compiled(ColumnKernels<Types...>) {
+  return {{multiply_column<Types, int32_t>}..., {multiply_column<Types, int64_t>}...};
+}
+
+template <class... Types>
 constexpr DotKernels<Types...> compiled(DotKernels<Types...>) {
   return {{dot_rows<Types>}...};
 }
 
 constexpr VectorKernels kKernels{compiled(VectorKernels{}.products),
-                                 compiled(VectorKernels{}.dots)};
+                                 compiled(VectorKernels{}.columns), compiled(VectorKernels{}.dots)};
 
 }  // namespace
 }  // namespace sparsefix

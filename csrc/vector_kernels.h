@@ -29,12 +29,13 @@
 
 namespace sparsefix {
 
-// out = matrix @ dense for a compressed matrix, in the rows whose indices have been checked.
+// out = matrix @ dense for a compressed matrix, with valid pointers.
 template <class T, class I>
 struct RowProduct {
   const I* pointers;
   const I* indices;
   const T* values;
+  int64_t cols;
   int64_t checked;  // where the checked entries end
   const T* dense;
   int64_t stride, width;
@@ -49,13 +50,20 @@ struct RowDots {
   int64_t count;
   const T *x, *y;
   int64_t x_stride, y_stride, width;
-  Compute<T>* out;
+  Compute<T>* out;  // with room for `count` rounded up to a multiple of four
   bool prefetch;
 };
 
+// For rows whose indices have been checked.
 template <class T, class I>
 struct ProductKernel {
   void (*multiply)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row);
+};
+
+// For width 1. It checks the indices itself, and returns whether they are canonical.
+template <class T, class I>
+struct ColumnKernel {
+  bool (*multiply)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row);
 };
 
 template <class T>
@@ -67,19 +75,20 @@ template <class... Types>
 struct ProductKernels : ProductKernel<Types, int32_t>..., ProductKernel<Types, int64_t>... {};
 
 template <class... Types>
+struct ColumnKernels : ColumnKernel<Types, int32_t>..., ColumnKernel<Types, int64_t>... {};
+
+template <class... Types>
 struct DotKernels : DotKernel<Types>... {};
 
 struct VectorKernels {
   ProductKernels<float, double, BFloat16, Half, bool, Complex<float>, Complex<double>> products;
+  ColumnKernels<float, double, BFloat16, Half> columns;
   DotKernels<float, double, BFloat16, Half> dots;
 };
 
 template <class T>
 inline constexpr bool has_vector_product =
     std::is_base_of_v<ProductKernel<T, int32_t>, decltype(VectorKernels::products)>;
-template <class T>
-inline constexpr bool has_vector_dot =
-    std::is_base_of_v<DotKernel<T>, decltype(VectorKernels::dots)>;
 
 extern const VectorKernels kPortableKernels, kAvx2Kernels, kAvx512Kernels;
 
@@ -90,11 +99,6 @@ inline const VectorKernels& vector_kernels() {
   if (set == InstructionSet::avx2) return kAvx2Kernels;
 #endif
   return kPortableKernels;
-}
-
-// Whether rows fetched at random from a matrix of this size mostly miss a core's own caches.
-inline bool worth_prefetching(int64_t rows, int64_t stride, size_t element_bytes) {
-  return static_cast<double>(rows) * stride * element_bytes > (1 << 20);
 }
 
 }  // namespace sparsefix

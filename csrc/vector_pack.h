@@ -48,6 +48,25 @@ SPARSEFIX_INLINE To reinterpret(From value) {
   return read<To>(&value);
 }
 
+// The lower half of the lanes plus the upper half.
+template <class E, int N>
+SPARSEFIX_INLINE Vector<E, N / 2> fold_lanes(Vector<E, N> lanes) {
+  struct Halves {
+    Vector<E, N / 2> low, high;
+  };
+  const auto halves = reinterpret<Halves>(lanes);
+  return halves.low + halves.high;
+}
+
+template <class E, int N>
+SPARSEFIX_INLINE E sum_lanes(Vector<E, N> lanes) {
+  if constexpr (N == 1) {
+    return lanes;
+  } else {
+    return sum_lanes<E, N / 2>(fold_lanes<E, N>(lanes));
+  }
+}
+
 template <int N>
 SPARSEFIX_INLINE Vector<float, N> widen_halves(const Half* from) {
 #if SPARSEFIX_VECTOR_BYTES >= 32

@@ -12,19 +12,6 @@ namespace {
 constexpr int kPairs = 4;
 constexpr int64_t kPairsAhead = 8;
 
-template <class E, int N>
-SPARSEFIX_INLINE E sum_lanes(Vector<E, N> lanes) {
-  if constexpr (N == 1) {
-    return lanes;
-  } else {
-    struct Halves {
-      Vector<E, N / 2> low, high;
-    };
-    const auto halves = reinterpret<Halves>(lanes);
-    return sum_lanes<E, N / 2>(halves.low + halves.high);
-  }
-}
-
 template <class T, int N>
 SPARSEFIX_INLINE void add_products(Pack<T, N>& sum, const Pack<T, N>& x, const Pack<T, N>& y) {
   SPARSEFIX_UNROLL
@@ -38,44 +25,90 @@ SPARSEFIX_INLINE Pack<T, N> load_masked(const T* from, Bits<N * sizeof(T)> mask)
   return Pack<T, N>::load(kept);
 }
 
+template <class C, int N>
+SPARSEFIX_INLINE Vector<C, 4> four_lanes(Vector<C, N> lanes) {
+  if constexpr (N == 4) {
+    return lanes;
+  } else {
+    return four_lanes<C, N / 2>(fold_lanes<C, N>(lanes));
+  }
+}
+
+// Writes the sum of each pack's lanes. Four packs transpose, and so share their last additions.
+template <class T, int N>
+SPARSEFIX_INLINE void write_totals(Pack<T, N>* sums, Compute<T>* out) {
+  using C = Compute<T>;
+  constexpr int kLanes = N / Pack<T, N>::kParts;
+  SPARSEFIX_UNROLL
+  for (int k = 0; k < kPairs; ++k) {
+    if constexpr (Pack<T, N>::kParts == 2) sums[k].part[0] += sums[k].part[1];
+    if constexpr (kLanes < 4) out[k] = sum_lanes<C, kLanes>(sums[k].part[0]);
+  }
+  if constexpr (kLanes >= 4) {
+    using V = Vector<C, 4>;
+    const V a = four_lanes<C, kLanes>(sums[0].part[0]), b = four_lanes<C, kLanes>(sums[1].part[0]);
+    const V c = four_lanes<C, kLanes>(sums[2].part[0]), d = four_lanes<C, kLanes>(sums[3].part[0]);
+    const V ab = V{a[0], b[0], a[1], b[1]} + V{a[2], b[2], a[3], b[3]};
+    const V cd = V{c[0], d[0], c[1], d[1]} + V{c[2], d[2], c[3], d[3]};
+    write(out, V{ab[0], ab[1], cd[0], cd[1]} + V{ab[2], ab[3], cd[2], cd[3]});
+  }
+}
+
+// The dot products of the kPairs pairs at `rows` and `cols`, prefetching for those at `later`.
+template <class T, int N>
+SPARSEFIX_INLINE void dot_pairs(const RowDots<T>& d, Bits<N * sizeof(T)> mask, const int64_t* rows,
+                                const int64_t* cols, const int64_t* later, Compute<T>* out) {
+  using Sum = Pack<T, N>;
+  const int64_t whole = d.width & -N, last = d.width - N;
+  const T *x[kPairs], *y[kPairs];
+  Sum sums[kPairs]{};
+  SPARSEFIX_UNROLL
+  for (int k = 0; k < kPairs; ++k) {
+    x[k] = d.x + rows[k] * d.x_stride;
+    y[k] = d.y + cols[k] * d.y_stride;
+  }
+  if (d.prefetch) {
+    for (int64_t c = 0; c < d.width; c += 64 / sizeof(T)) {
+      SPARSEFIX_UNROLL
+      for (int k = 0; k < kPairs; ++k) __builtin_prefetch(d.y + later[k] * d.y_stride + c);
+    }
+  }
+  for (int64_t c = 0; c < whole; c += N) {
+    SPARSEFIX_UNROLL
+    for (int k = 0; k < kPairs; ++k)
+      add_products(sums[k], Sum::load(x[k] + c), Sum::load(y[k] + c));
+  }
+  if (whole < d.width) {
+    SPARSEFIX_UNROLL
+    for (int k = 0; k < kPairs; ++k) {
+      add_products(sums[k], load_masked<T, N>(x[k] + last, mask),
+                   load_masked<T, N>(y[k] + last, mask));
+    }
+  }
+  write_totals(sums, out);
+}
+
 template <class T, int N = kFullPack<T>>
 void dot_rows(const RowDots<T>& given) {
   if constexpr (N > 1) {
     if (given.width < N) return dot_rows<T, N / 2>(given);
   }
-  using Sum = Pack<T, N>;
   const RowDots<T> d = given;
-  const int64_t whole = d.width / N * N, last = d.width - N;
   unsigned char fresh[N * sizeof(T)];
-  for (size_t k = 0; k < sizeof fresh; ++k) fresh[k] = k < (whole - last) * sizeof(T) ? 0 : 0xff;
+  for (size_t k = 0; k < sizeof fresh; ++k) fresh[k] = k < (N - d.width % N) * sizeof(T) ? 0 : 0xff;
   const auto mask = read<Bits<sizeof fresh>>(fresh);
+  int64_t padded[2][kPairs];  // the last pairs, the very last repeated
   for (int64_t first = 0; first < d.count; first += kPairs) {
-    const T *x[kPairs], *y[kPairs], *later[kPairs];
-    Sum sums[kPairs]{};
-    SPARSEFIX_UNROLL
-    for (int k = 0; k < kPairs; ++k) {
-      const int64_t pair = std::min(first + k, d.count - 1);
-      x[k] = d.x + d.rows[pair] * d.x_stride;
-      y[k] = d.y + d.cols[pair] * d.y_stride;
-      later[k] = d.y + d.cols[std::min(pair + kPairsAhead, d.count - 1)] * d.y_stride;
-    }
-    for (int64_t c = 0; c < whole; c += N) {
-      SPARSEFIX_UNROLL
-      for (int k = 0; k < kPairs; ++k) {
-        if (d.prefetch) __builtin_prefetch(later[k] + c);
-        add_products(sums[k], Sum::load(x[k] + c), Sum::load(y[k] + c));
+    const int64_t *rows = d.rows + first, *cols = d.cols + first;
+    if (__builtin_expect(first + kPairs > d.count, 0)) {
+      for (int64_t k = 0; k < kPairs; ++k) {
+        padded[0][k] = rows[std::min(k, d.count - 1 - first)];
+        padded[1][k] = cols[std::min(k, d.count - 1 - first)];
       }
+      rows = padded[0], cols = padded[1];
     }
-    SPARSEFIX_UNROLL
-    for (int k = 0; k < kPairs; ++k) {
-      if (whole < d.width) {
-        add_products(sums[k], load_masked<T, N>(x[k] + last, mask),
-                     load_masked<T, N>(y[k] + last, mask));
-      }
-      if constexpr (Sum::kParts == 2) sums[k].part[0] += sums[k].part[1];
-      const auto total = sum_lanes<Compute<T>, N / Sum::kParts>(sums[k].part[0]);
-      if (first + k < d.count) d.out[first + k] = total;
-    }
+    const int64_t* later = first + kPairsAhead + kPairs <= d.count ? cols + kPairsAhead : cols;
+    dot_pairs<T, N>(d, mask, rows, cols, later, d.out + first);
   }
 }
 

@@ -124,9 +124,10 @@ void multiply_packs(const RowProduct<T, I>& p, int64_t first, int64_t stop, int6
   multiply_tile<T, I, N, Count>(p, first, stop, left);
 }
 
+// A single real column is for vector_spmv.h.
 template <class T, class I, int N = kFullPack<T>>
 void multiply_rows(const RowProduct<T, I>& p, int64_t first, int64_t stop) {
-  if constexpr (N > 1) {
+  if constexpr (N > (is_real_float<T> ? 2 : 1)) {
     if (p.width < N) return multiply_rows<T, I, N / 2>(p, first, stop);
   }
   constexpr int kMost = N == kFullPack<T> ? kTileRegisters / Pack<T, N>::kParts : N > 1 ? 2 : 1;
