@@ -1,0 +1,141 @@
+"""Sums are accurate, round once, keep special values, and repeat bit for bit."""
+
+import pytest
+import torch
+
+from torchsparsefix._primitives import backends
+
+from .samples import (
+    FLOATS,
+    FORMS,
+    SAMPLES,
+    WIDTHS,
+    assert_same,
+    computed,
+    entries,
+    expected,
+    from_coordinates,
+    mapped,
+    numbers,
+    pattern,
+    seeded,
+)
+from .settings import instruction_sets, threads
+
+ops = torch.ops.sparsefix
+
+
+@pytest.fixture(params=instruction_sets())
+def run(request, device):
+    """Calls a primitive on the device, under each instruction set, and returns CPU tensors."""
+    if request.param not in instruction_sets(device):
+        pytest.skip("instruction sets are the CPU's")
+
+    def call(name, *arguments):
+        with backends.using(request.param):
+            returned = computed(name, mapped(lambda tensor: tensor.to(device), arguments))
+        return mapped(torch.Tensor.cpu, returned)
+
+    return call
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
+def test_long_sums_do_not_drift(dtype, run):
+    count = 200_000
+    tenths, ones = torch.full((count,), 0.1, dtype=dtype), torch.ones(count, 17, dtype=dtype)
+    row = (torch.tensor([0, count]), torch.arange(count), [1, count])
+    column = (torch.arange(count + 1), torch.zeros(count, dtype=torch.int64), [count, 1])
+    repeats = (None, torch.zeros(1, count, dtype=torch.int64), [1])
+    one = (torch.tensor([0, 1]), torch.tensor([0]), [1, 1])
+    sums = {
+        "segments": run("_segment_sum", tenths, row[1], row[0]),
+        "segments of rows": run("_segment_sum", tenths[:, None].expand(-1, 3), row[1], row[0]),
+        "dense form": run("_to_dense", *repeats, tenths),
+        "vector product": run("_spmm", *row, tenths, ones[:, :1], False),
+        "product": run("_spmm", *row, tenths, ones, False),
+        "transposed product": run("_spmm", *column, tenths, ones, True),
+        "sampled product": run("_sddmm", *one, tenths[None], ones[:, 0][None]),
+        "sparse product": run("_spgemm", *row, tenths, *column, ones[:, 0]),
+        "sparse dot": run("_sparse_dot", *one, *row, tenths, *row, ones[:, 0]),
+    }
+    exact = torch.tensor(tenths[0].item() * count, dtype=torch.complex128).real.to(dtype)
+    for label, (*_, total) in sums.items():
+        assert ((total - exact).abs() <= 2e-6 * exact.abs()).all(), label
+
+
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("transpose", [False, True])
+def test_repeats_are_summed_in_their_own_dtype_before_a_product(form, transpose, run):
+    p = from_coordinates(form, torch.zeros(2, 2, dtype=torch.int64), (1, 1))
+    values = torch.tensor([256, 1], dtype=torch.bfloat16)  # 257 rounds to 256
+    (out,) = run("_spmm", *p, values, torch.full((1, 1), 3, dtype=torch.bfloat16), transpose)
+    assert out.item() == 768
+
+
+def test_large_integers_never_pass_through_floats(run):
+    values, dense = torch.tensor([2**62 + 1, 2**62 + 2]), torch.tensor([[1], [3]])
+    (out,) = run("_spmm", torch.tensor([0, 2]), torch.tensor([0, 1]), [1, 2], values, dense, False)
+    assert out.item() == 7  # 2^64 + 7
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16], ids=str)
+@pytest.mark.parametrize("width", [1, 2, 4, 8, 16, 64])
+def test_every_half_precision_number_is_scaled_and_rounded_as_dense_does(dtype, width, run):
+    dense = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype).view(-1, width)
+    rows = dense.shape[0]
+    diagonal = (torch.arange(rows + 1), torch.arange(rows), [rows, rows])
+    values = torch.full((rows,), 1.5, dtype=dtype)
+    assert_same(run("_spmm", *diagonal, values, dense, False), (dense * 1.5,), "scaled")
+
+
+@pytest.mark.parametrize("dtype", FLOATS, ids=str)
+def test_infinity_and_nan_stay_in_their_own_columns(dtype, run):
+    p = pattern("int64", (6, 9), 20)
+    values = numbers(dtype, entries(p))
+    for width in WIDTHS[1:]:
+        dense, x = numbers(dtype, 9, width), numbers(dtype, 6, width).abs() + 1
+        dense[1, width // 2], dense[4, -1], dense[7, 0] = torch.inf, -torch.inf, torch.nan
+        for name, arguments in (
+            ("_spmm", (*p, values, dense, False)),
+            ("_spmm_extreme", (*p, values, dense, False, False)),
+            ("_spmm_extreme", (*p, values, dense, True, False)),
+            ("_spmm_extreme", (*p, values, dense, True, True)),
+            ("_sddmm", (*p, x, dense)),
+        ):
+            assert_same(run(name, *arguments), expected(name, arguments), f"{name} {width}")
+
+
+def inexact(tensor):
+    if not tensor.is_floating_point():
+        return tensor
+    return torch.randn(tensor.shape, generator=seeded(tensor.shape), dtype=tensor.dtype)
+
+
+SUMMING = [name for name in SAMPLES if name not in ("_check", "_sort", "_transpose", "_locate")]
+
+
+@pytest.mark.parametrize("name", SUMMING)
+def test_inexact_results_repeat_bit_for_bit_at_any_thread_count(name):
+    for label, arguments in SAMPLES[name](torch.float32, True):
+        arguments = mapped(inexact, arguments)
+        alone = computed(name, arguments)
+        with threads(5):
+            together = computed(name, arguments)
+        for a, b in zip(alone, together, strict=True):
+            assert torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)), label
+
+
+@pytest.mark.parametrize("width", [1, 7, 64])
+def test_a_product_has_the_same_bits_however_the_matrix_is_stored(width):
+    rows = pattern("coordinates", (700, 900), 40_000, skew=3).indices
+    values, dense = inexact(torch.empty(rows.shape[1])), inexact(torch.empty(900, width))
+    wanted = ops._spmm(None, rows, [700, 900], values, dense, False)
+    shuffle = torch.randperm(rows.shape[1], generator=seeded())
+    for form in FORMS:
+        for order in (torch.arange(rows.shape[1]), shuffle, rows[1].argsort(stable=True)):
+            for transpose in (False, True):
+                coords = rows[:, order].flip(0) if transpose else rows[:, order]
+                p = from_coordinates(form, coords, (900, 700) if transpose else (700, 900))
+                stored = order if form == "coordinates" else order[coords[0].argsort(stable=True)]
+                actual = ops._spmm(*p, values[stored], dense, transpose)
+                assert torch.equal(actual, wanted), (form, transpose)
