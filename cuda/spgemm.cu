@@ -39,15 +39,20 @@ int64_t least_entries(const Device& device, const Operands& in) {
   return last_of(device, totals);
 }
 
+// Lets a result that cannot fit fail before it is computed. The trial array is released at once.
+void require_room(const Device& device, const Operands& in, int64_t entries) {
+  if (holds<int32_t>(in.a.indices)) require_fits<int32_t>(entries);
+  const int64_t entry_bytes = in.a.indices.element_size() + in.a_values.element_size();
+  device.array({entries, entry_bytes}, dtype_code<uint8_t>());
+}
+
 // Slab s holds the rows whose first product is in [s * budget, (s + 1) * budget).
 std::vector<Cut> cut_into_slabs(const Device& device, const Operands& in, int64_t products) {
   const int64_t rows = in.a.rows(), count = in.a.count;
   const int64_t budget = std::max(4 * device.thread_limit(), count + in.b.count);
   const int64_t slabs = ceil_div(products, budget);
   if (slabs <= 1) return {{0, 0}, {rows, products}};
-  // A result that cannot fit fails here, before any of it is computed.
-  device.array({least_entries(device, in), static_cast<int64_t>(in.a_values.element_size()) + 4},
-               dtype_code<uint8_t>());
+  require_room(device, in, least_entries(device, in));
   const Tensor scratch = device.scratch<Cut>(slabs + 1);
   const Indices pointers = reader(*in.a.pointers), before = reader(in.products_before);
   Cut* cuts = mutable_data<Cut>(scratch);

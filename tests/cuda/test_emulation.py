@@ -1,0 +1,75 @@
+"""The CUDA kernels pass the primitives' tests on the host shim, which catches planted bugs."""
+
+import re
+import shutil
+import subprocess
+
+import pytest
+
+from . import emulation
+
+pytestmark = pytest.mark.xdist_group("cuda-emulation")
+
+CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
+
+LEFT_OUT = (
+    "test_nothing_leaks",  # it reads a heap that the sanitizer replaces
+    # These take minutes on the shim. The large samples are sized for the CPU's threads, and
+    # test_paths.py has those that are sized for these kernels.
+    *("test_large_samples", "at_any_thread_count", "has_the_same_bits"),
+    # test_gpu.py breaks a few samples of each primitive, and `spaced` strides every argument.
+    *("test_every_broken_pattern", "reversed_strides", "padded_rows", "lazily_negated"),
+)
+
+
+@pytest.fixture(scope="module")
+def objects(tmp_path_factory):
+    return emulation.compile_all(tmp_path_factory.mktemp("objects"))
+
+
+def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path):
+    result = emulation.run_tests(
+        emulation.link(objects, tmp_path),
+        *("tests/primitives", "tests/cuda/test_paths.py", "tests/cuda/test_gpu.py"),
+        "tests/cuda/synchronisations.py",
+        *("-k", f"not ({' or '.join(LEFT_OUT)})", "--tb=short"),
+        **CAPTURED,
+    )
+    assert result.returncode == 0, result.stdout[-8000:]
+
+
+# The file to change, its right and wrong text, the file to rebuild, the test, and what it must say.
+PLANTED = {
+    "read past the end, with the right answer": (
+        *("merge.cu", "j < b_count && b[j] == key", "b[j] == key && j < b_count", "merge.cu"),
+        *("test_merge_searches_past_the_last_key", "AddressSanitizer: heap-buffer-overflow"),
+    ),
+    "shuffle that skips a step": (
+        *("lanes.cuh", "int distance = 1;", "int distance = 2;", "sddmm.cu"),
+        *("test_sddmm_is_right_for_every_size_of_lane_group", "Tensor-likes are not equal"),
+    ),
+    "shuffle that some lanes miss": (
+        *("check.cu", "distance < kWarp;", "distance < kWarp && own.descents;", "check.cu"),
+        *("test_check_hears_from_every_thread", "every lane of a warp must reach a shuffle"),
+    ),
+    "missing barrier": (
+        *("check.cu", "__syncthreads();", "", "check.cu"),
+        *("test_check_hears_from_every_thread", "Scalars are not equal|DID NOT RAISE"),
+    ),
+}
+
+
+@pytest.mark.parametrize("bug", PLANTED)
+def test_a_planted_bug_is_caught(bug, objects, tmp_path):
+    changed, right, wrong, rebuilt, test, report = PLANTED[bug]
+    for folder in ("cuda", "csrc"):
+        shutil.copytree(emulation.ROOT / folder, tmp_path / folder)
+    path = tmp_path / "cuda" / changed
+    assert path.read_text().count(right) == 1
+    path.write_text(path.read_text().replace(right, wrong))
+    planted = emulation.compile_file(tmp_path / "cuda" / rebuilt, tmp_path)
+    others = [file for file in objects if file.name != planted.name]
+    library = emulation.link([planted, *others], tmp_path)
+    result = emulation.run_tests(library, "-x", f"tests/cuda/test_paths.py::{test}", **CAPTURED)
+    assert result.returncode != 0
+    assert re.search(report, result.stdout), result.stdout[-8000:]
