@@ -1,0 +1,1 @@
+"""Scripts that run by themselves, as in ``python examples/gcn.py``."""
