@@ -1,0 +1,19 @@
+"""The benchmark. Run ``python -m bench --help`` from the repository root.
+
+matrices    the inputs, generated or read
+rows        what is measured, and against which target
+cases       for each operation: its operands, its contenders and the right answer
+peers       the same operations in SciPy, GraphBLAS and torch_sparse
+answers     brings results to one form and compares them
+timing      checks the contenders of a case, then times them in turns
+run         goes through the chosen cases
+footprint   peak memory, growth and import time, each in a fresh process
+results     the record of a run, its JSON form and its summaries
+tables      Markdown
+chart       SVG or PNG
+"""
+
+import warnings
+
+warnings.filterwarnings("ignore", "Sparse .* tensor support is in beta state")
+warnings.filterwarnings("ignore", "Sparse invariant checks are implicitly disabled")

@@ -1,0 +1,144 @@
+"""What is measured, and the speed-up that each row aims for."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from . import cases
+from .timing import Case
+
+MOST_OVERHEAD_SECONDS = 20e-6
+MOST_IMPORT_SECONDS = 0.3
+MOST_LEARNABLE_BYTES = 2.5e9
+
+
+class Target(NamedTuple):
+    """Geometric means of the speed-up over stock, and over the best peer or route."""
+
+    stock: float | None = None
+    best: float | None = None
+
+
+@dataclass(frozen=True)
+class Row:
+    """A row runs on the devices for which it has a target. No case may fall below `floor`."""
+
+    key: str
+    title: str
+    variants: dict[str, Callable[..., Case]]
+    targets: dict[str, Target]
+    floor: float
+
+
+def _row(
+    key: str,
+    title: str,
+    build: Callable[..., Case] | dict[str, Callable[..., Case]],
+    floor: float = 0.9,
+    **targets: Target,
+) -> Row:
+    variants = build if isinstance(build, dict) else {"": build}
+    return Row(key, title, variants, targets or {"cpu": Target()}, floor)
+
+
+def _widths(build: Callable[..., Case]) -> dict[str, Callable[..., Case]]:
+    return {f"width-{width}": partial(build, width=width) for width in (16, 64, 256)}
+
+
+def _elementwise(operation: str, layout: str) -> Callable[..., Case]:
+    return partial(cases.elementwise, operation=operation, layout=layout)
+
+
+def _changed(change: Callable[[Tensor], Tensor]) -> Callable[..., Case]:
+    return partial(cases.unusual_product, change=change)
+
+
+def _backward(x: Tensor) -> Tensor:
+    x = x.detach().requires_grad_()
+    return torch.autograd.grad(torch.addmm(x, x, x).sum(), x)[0]
+
+
+OPERATIONS = [
+    _row(
+        "csr-dense",
+        "CSR @ dense",
+        _widths(cases.csr_product),
+        cpu=Target(1.8, 1.5),
+        cuda=Target(1.0),
+    ),
+    _row(
+        "deterministic",
+        "CSR @ dense, deterministic",
+        _widths(cases.deterministic_product),
+        cuda=Target(),
+    ),
+    _row("csr-vector", "CSR @ vector", cases.vector_product, floor=0.5, cpu=Target(1.0, 1.0)),
+    _row("coo-dense", "COO @ dense", cases.coo_product, cpu=Target(10, 1.6), cuda=Target(2)),
+    _row("transposed", "CSR.t() @ dense", cases.transposed_product, cpu=Target(5, 1.5)),
+    _row("bfloat16", "bfloat16 CSR @ dense", cases.bfloat16_product, cpu=Target(2.5, 2)),
+    _row("boolean", "Boolean CSR @ dense", cases.boolean_product, cpu=Target(6, 4), cuda=Target(3)),
+    _row(
+        "csr-gradients",
+        "Forward and both gradients, CSR",
+        partial(cases.gradients, layout="csr"),
+        cpu=Target(4, 3),
+        cuda=Target(2),
+    ),
+    _row(
+        "coo-gradients",
+        "Forward and both gradients, COO",
+        partial(cases.gradients, layout="coo"),
+        cpu=Target(20, 3),
+        cuda=Target(2),
+    ),
+    _row("csr-add", "CSR + CSR", _elementwise("add", "csr"), cpu=Target(5, 1.6)),
+    _row("csr-mul", "CSR * CSR", _elementwise("mul", "csr"), cpu=Target(5, 1.6), cuda=Target(2)),
+    _row("coo-add", "COO + COO", _elementwise("add", "coo"), cpu=Target(6)),
+    _row("coo-mul", "COO * COO", _elementwise("mul", "coo"), cpu=Target(2.5)),
+    _row(
+        "coalesce",
+        "coalesce, shuffled with duplicates",
+        cases.coalesce,
+        cpu=Target(5, 1.5),
+        cuda=Target(1.2),
+    ),
+    _row("embedding", "coalesce, embedding gradient", cases.embedding_gradient, cpu=Target(3)),
+    _row(
+        "to-dense",
+        "to_dense",
+        {name: partial(cases.to_dense, layout=name) for name in ("coo", "csr")},
+        cpu=Target(1.5, 1.0),
+    ),
+    _row("csr-csr", "CSR @ CSR", cases.sparse_product, floor=0.5, cpu=Target(0.8, 0.7)),
+]
+
+TRAINING = _row("gcn", "A whole GCN training run, COO", cases.training_run, cpu=Target(2))
+
+CLIFFS = [
+    _row(
+        "cliff-width-1", "CSR @ dense, width 1", partial(cases.unusual_product, width=1), floor=0.5
+    ),
+    _row("cliff-width-7", "CSR @ dense, width 7", partial(cases.unusual_product, width=7)),
+    _row("cliff-width-100", "CSR @ dense, width 100", partial(cases.unusual_product, width=100)),
+    _row("cliff-float64", "float64 CSR @ dense", _changed(Tensor.double)),
+    _row("cliff-transposed", "CSR @ transposed dense", _changed(lambda x: x.T.contiguous().T)),
+    _row("cliff-expanded", "CSR @ expanded dense", _changed(lambda x: x[:1].clone().expand_as(x))),
+    _row("cliff-bsr", "BSR @ dense, 4 x 4 blocks", cases.block_product),
+    _row("cliff-reversed", "dense @ CSR", cases.reversed_product),
+]
+
+DENSE = [
+    _row("dense-add", "dense + dense", partial(cases.dense_operation, apply=lambda x: x + x)),
+    _row("dense-mm", "dense @ dense", partial(cases.dense_operation, apply=lambda x: x @ x)),
+    _row(
+        "dense-backward",
+        "dense addmm and its gradient",
+        partial(cases.dense_operation, apply=_backward),
+    ),
+]
+
+ROWS = {row.key: row for row in (*OPERATIONS, TRAINING, *CLIFFS, *DENSE)}

@@ -1,0 +1,132 @@
+"""Runs the chosen cases and records their figures."""
+
+import platform
+import re
+import sys
+import time
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import lru_cache, partial
+from pathlib import Path
+
+import torch
+
+import torchsparsefix
+from examples import gcn
+from torchsparsefix._primitives import backends
+
+from . import footprint, matrices, rows
+from .peers import Peers
+from .results import STOCK, TINY, Results, Timing
+from .tables import threads_in_words, times
+from .timing import Case, Effort, measure
+
+_EFFORT = Effort(rounds=5, turn=0.012, budget=0.1)
+_QUICK_EFFORT = Effort(rounds=3, turn=0.003, budget=0, attempts=2)
+
+
+@dataclass
+class Options:
+    device: str
+    threads: list[int]
+    quick: bool
+    filter: re.Pattern[str]
+    paths: list[Path]
+    peers: Peers
+
+    @property
+    def scale(self) -> float:
+        return 0.1 if self.quick else 1
+
+
+def _processor() -> str:
+    info = Path("/proc/cpuinfo")
+    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    return found[1] if found else platform.processor() or platform.machine()
+
+
+def describe(options: Options) -> dict[str, str]:
+    setup = {"device": options.device, "CPU": _processor(), "backend": backends.current()}
+    if options.device == "cuda":
+        setup["GPU"] = torch.cuda.get_device_name()
+        setup["backend"] = "native" if backends.is_native("cuda") else "reference"
+    setup["sizes"] = "quick" if options.quick else "full"
+    setup |= {"torchsparsefix": torchsparsefix.__version__, "torch": str(torch.__version__)}
+    return setup | {peer.name: peer.version for peer in options.peers.members}
+
+
+def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable[[], Case]]]:
+    """Every case, matrix by matrix, so that one matrix is in memory at a time."""
+    files, graphs = matrices.find(options.paths)
+    sources = {name: partial(matrices.read, path) for name, path in files.items()}
+    makers: dict[str, Callable[[], matrices.Matrix]]
+    makers = {**sources, **matrices.generated(options.scale), TINY: matrices.tiny}
+
+    @lru_cache(maxsize=1)
+    def matrix(name: str) -> matrices.Matrix:
+        torch.manual_seed(0)
+        made = makers[name]()
+        results.matrices[name] = [*made.shape, made.entries]
+        return made.to(options.device)
+
+    def operation(build: Callable[..., Case], name: str) -> Case:
+        operand = matrix(name)
+        torch.manual_seed(1)
+        return build(operand, Peers() if name == TINY else options.peers)
+
+    def training(build: Callable[..., Case], name: str) -> Case:
+        data = gcn.load(*graphs[name]) if name in graphs else gcn.generate()
+        return build(data, round(200 * options.scale))
+
+    groups = [
+        (n, rows.OPERATIONS + (rows.DENSE if n == TINY else rows.CLIFFS), operation) for n in makers
+    ]
+    groups += [(name, [rows.TRAINING], training) for name in graphs or ["generated"]]
+    for threads in options.threads:
+        for name, group, make in groups:
+            for row in group:
+                for variant, build in row.variants.items():
+                    timing = Timing(row.key, variant, name, threads)
+                    if options.device in row.targets and options.filter.search(timing.name):
+                        yield timing, partial(make, build, name)
+
+
+def run(options: Options, results: Results) -> None:
+    """Adds to `results` as it goes, so that an interrupted run keeps what it has measured."""
+    plan = list(_plan(options, results))
+    workloads = [name for name in footprint.WORKLOADS if options.filter.search(f"memory/{name}")]
+    imports = options.filter.search("import")
+    if not (plan or workloads or imports):
+        raise gcn.BadInput(f"no case on {options.device} matches {options.filter.pattern!r}")
+    start = time.perf_counter()
+
+    def say(text: str) -> None:
+        print(f"{time.perf_counter() - start:4.0f} s  {text}", file=sys.stderr, flush=True)
+
+    effort = _QUICK_EFFORT if options.quick else _EFFORT
+    with torchsparsefix.unpatched():
+        for number, (timing, build) in enumerate(plan, 1):
+            torch.set_num_threads(timing.threads)
+            for peer in options.peers.members:
+                peer.set_threads(timing.threads)
+            measure(build(), timing, effort, options.device)
+            results.timings.append(timing)
+            rivals = dict.fromkeys(
+                name for name in (STOCK, timing.best_rival) if name in timing.seconds
+            )
+            notes = [f"{times(timing.speedup(name))} {name}" for name in rivals]
+            notes += [f"{name} {reason}" for name, reason in timing.excluded.items()]
+            notes += [f"{name} unsteady" for name in timing.unsteady]
+            where = f"{timing.name}, {threads_in_words(timing.threads)}"
+            say(f"{number:>3}/{len(plan)}  {where:<48}  {'; '.join(notes)}")
+
+    if workloads and not footprint.can_measure(options.device):
+        say("memory is skipped: this system cannot reset a process's peak resident size")
+    elif workloads:
+        say(f"memory and growth of {', '.join(workloads)}")
+        nodes = round(footprint.NODES * options.scale)
+        results.growth = footprint.growth(workloads, nodes, options.device, max(options.threads))
+    if imports:
+        say("import time")
+        results.imports = footprint.import_seconds(1 if options.quick else 3)
+    say("done")

@@ -1,0 +1,218 @@
+"""The results as Markdown. A figure that misses its target is in bold."""
+
+from collections.abc import Iterable, Iterator, Sequence
+
+from . import cases, footprint, rows
+from .results import COPY, OURS, STOCK, Results, Timing, mean, speedups
+from .rows import ROWS, Row
+from .timing import MOST_SPREAD
+
+
+def threads_in_words(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
+
+
+def times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.{(ratio < 99.5) + (ratio < 9.95)}f}x"
+
+
+def _marked(text: str, missed: bool) -> str:
+    return f"**{text}**" if missed else text
+
+
+def _against(ratio: float | None, target: float | None) -> str:
+    return _marked(times(ratio), ratio is not None and target is not None and ratio < target)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit, scale = (
+        ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
+    )
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def _section(title: str, note: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    body = ["| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines]
+    table = "\n".join(["| " + " | ".join(header) + " |", "|---" * len(header) + "|", *body])
+    return "\n\n".join(filter(None, [f"## {title}", note, table])) if body else ""
+
+
+def _case(timing: Timing) -> str:
+    return ", ".join(filter(None, (timing.matrix, timing.variant.replace("-", " "))))
+
+
+def _bandwidth(timings: list[Timing]) -> str:
+    """Ours, then a copy's."""
+    rates = (
+        mean([timing.bytes / timing.seconds[name] / 1e9 for timing in timings if timing.bytes])
+        for name in (OURS, COPY)
+    )
+    return " / ".join(f"{rate:.1f}" for rate in rates if rate)
+
+
+def _worst(row: Row, timings: list[Timing]) -> str:
+    compared = [(ratio, _case(t)) for t in timings if (ratio := t.speedup(STOCK)) is not None]
+    if not compared:
+        return ""
+    ratio, case = min(compared)
+    return f"{_against(ratio, row.floor)} ({case})"
+
+
+def _summary(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[str]]:
+    for row in chosen:
+        if timings := results.of(row.key, threads):
+            target = row.targets[results.setup["device"]]
+            over_stock = speedups(timings, STOCK)
+            partial = f" ({len(over_stock)} of {len(timings)})" * (len(over_stock) < len(timings))
+            yield [
+                row.title,
+                _against(mean(over_stock), target.stock) + partial,
+                f"{target.stock or ''}",
+                _against(mean(speedups(timings, None)), target.best),
+                f"{target.best or ''}",
+                _worst(row, timings),
+                _bandwidth(timings),
+            ]
+
+
+def _speed(results: Results, threads: int) -> Iterator[str]:
+    header = "Operation", "x stock", "Target", "x best peer or route", "Target"
+    yield _section(
+        f"Speed on {threads_in_words(threads)}",
+        "Geometric means over the cases, float32 and width 64 unless stated; CSR @ dense has "
+        "widths 16, 64 and 256. Bold misses its target, or for a single case the floor of 0.9x "
+        "stock (0.5x for vector and sparse-sparse products). "
+        "GB/s counts each input and output once.",
+        (*header, "Worst case, x stock", "GB/s, ours / a copy"),
+        _summary(results, threads, [*rows.OPERATIONS, rows.TRAINING]),
+    )
+    yield _section(
+        f"Unusual operands on {threads_in_words(threads)}",
+        "",
+        ("Operation", "x stock", "Worst case, x stock", "GB/s, ours / a copy"),
+        (line[:2] + line[-2:] for line in _summary(results, threads, rows.CLIFFS)),
+    )
+
+
+def _overhead(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads, tiny=True):
+            ours, stock = timing.seconds[OURS], timing.seconds.get(STOCK)
+            extra = ""
+            if stock is not None:
+                missed = ours - stock > rows.MOST_OVERHEAD_SECONDS
+                extra = _marked(f"{(ours - stock) * 1e6:+.1f} µs", missed)
+            title = ", ".join(filter(None, (row.title, timing.variant.replace("-", " "))))
+            yield [title, _duration(ours), _duration(stock), extra]
+
+
+def _growth(results: Results) -> Iterator[list[str]]:
+    for name, (small, large) in results.growth.items():
+        missed = name == "learnable" and large.total > rows.MOST_LEARNABLE_BYTES
+        yield [
+            footprint.WORKLOADS[name][0],
+            f"{large.entries:,}",
+            _duration(large.seconds),
+            times(large.seconds / small.seconds),
+            f"{large.peak / 1e6:,.0f} MB",
+            times(large.peak / small.peak if small.peak else None),
+            f"{large.result / 1e6:,.0f} MB",
+            _marked(f"{large.total / 1e6:,.0f} MB", missed),
+        ]
+
+
+def _imports(results: Results) -> Iterator[list[str]]:
+    for name, seconds in results.imports.items():
+        missed = name != "torch" and seconds > rows.MOST_IMPORT_SECONDS
+        yield [f"`import {name}`", _marked(_duration(seconds), missed)]
+
+
+def _details(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads):
+            rival = timing.best_rival
+            yield [
+                row.title,
+                _case(timing),
+                _duration(timing.seconds[OURS]),
+                _duration(timing.first_call),
+                _duration(timing.seconds.get(STOCK)) or "left out",
+                _against(timing.speedup(STOCK), row.floor),
+                f"{_duration(timing.seconds[rival])} ({rival})" if rival else "",
+                times(timing.speedup(rival)),
+                _bandwidth([timing]),
+            ]
+
+
+def _exclusions(results: Results) -> list[tuple[str, str, str]]:
+    found: dict[tuple[str, str], str] = {}
+    for timing in results.timings:
+        for name, reason in timing.excluded.items():
+            found.setdefault((f"`{timing.name}`", name), reason)
+    return [(case, name, reason) for (case, name), reason in found.items()]
+
+
+def markdown(results: Results, details: bool = True) -> str:
+    counts = results.thread_counts
+    sections = [_section("Set-up", "", ("Item", "Value"), results.setup.items())]
+    sections += (section for threads in counts for section in _speed(results, threads))
+    sections += (
+        _section(
+            f"Tiny inputs on {threads_in_words(threads)}",
+            "A 16 x 16 matrix. A patched sparse call should cost at most "
+            f"{rows.MOST_OVERHEAD_SECONDS * 1e6:.0f} µs more than stock, and a dense one no more.",
+            ("Operation", "Patched", "Stock", "Difference"),
+            _overhead(results, threads),
+        )
+        for threads in counts
+    )
+    sections += [
+        _section(
+            "Memory and growth",
+            f"Ten entries per row, width {cases.WIDTH}. Growth is from a tenth of the entries. The "
+            "peak is what the call adds, its result included. The total counts the inputs too, and "
+            "on the CPU the whole process; the training step's should stay under "
+            f"{rows.MOST_LEARNABLE_BYTES / 1e9} GB.",
+            ("Operation", "Entries", "Time", "Growth", "Peak", "Growth", "Result", "Total"),
+            _growth(results),
+        ),
+        _section(
+            "Import time",
+            f"One after the other, in a fresh process. Ours should add under "
+            f"{rows.MOST_IMPORT_SECONDS} s.",
+            ("Statement", "Time"),
+            _imports(results),
+        ),
+        _section(
+            "Matrices",
+            " ".join(cases.LIMITS),
+            ("Matrix", "Rows", "Columns", "Entries"),
+            ([name, *(f"{n:,}" for n in sizes)] for name, sizes in results.matrices.items()),
+        ),
+        _section("Contenders left out", "", ("Case", "Contender", "Why"), _exclusions(results)),
+        _section(
+            "Unsteady timings",
+            f"In every attempt, some contender's median was over {MOST_SPREAD} times its fastest "
+            "call. The last attempt counts. Run these again if the machine was busy.",
+            ("Case", "Threads", "Contenders"),
+            (
+                [f"`{t.name}`", str(t.threads), "; ".join(t.unsteady)]
+                for t in results.timings
+                if t.unsteady
+            ),
+        ),
+    ]
+    header = "Operation", "Case", "Ours", "First call", "Stock", "x stock", "Best peer or route"
+    sections += (
+        _section(
+            f"Every case on {threads_in_words(threads)}",
+            "",
+            (*header, "x best", "GB/s, ours / a copy"),
+            _details(results, threads),
+        )
+        for threads in counts
+        if details
+    )
+    return "\n\n".join(filter(None, sections))

@@ -1,0 +1,182 @@
+"""Checks the contenders of a case against the right answer, then times them in turns.
+
+Everything here runs on stock PyTorch, except inside our contender's `context`.
+"""
+
+import contextlib
+import gc
+import math
+import time
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass, field
+from statistics import median
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+import torchsparsefix
+
+from . import answers
+from .results import COPY, OURS, Timing
+
+# Longer than idle OpenMP threads spin before they sleep.
+_SETTLE_SECONDS = 0.012
+_LEAST_ROUNDS = 3
+MOST_SPREAD = 3
+
+
+class WrongResult(Exception):
+    """Our own result is wrong, so no figure of the run means anything."""
+
+
+class Effort(NamedTuple):
+    """Each contender has `rounds` turns, or three if by then it has used `budget` seconds."""
+
+    rounds: int
+    turn: float
+    budget: float
+    attempts: int = 3
+
+
+@contextlib.contextmanager
+def patched() -> Iterator[None]:
+    torchsparsefix.patch()
+    try:
+        yield
+    finally:
+        torchsparsefix.unpatch()
+
+
+@dataclass
+class Contender:
+    name: str
+    call: Callable[[], Any]
+    read: Callable[[Any], Any] = answers.of_torch
+    context: Callable[[], contextlib.AbstractContextManager[Any]] = contextlib.nullcontext
+    skip: str | None = None  # why it must not run
+    calls_per_turn: float = math.inf
+    thread_pool: str = "torch"
+
+
+@dataclass
+class Case:
+    """Ours is the first contender. `operands` are its inputs, which count as bytes moved."""
+
+    contenders: list[Contender]
+    expected: Any
+    operands: Sequence[Tensor] = field(default_factory=list)
+    tolerance: float | None = None
+
+
+def size_in_bytes(value: Tensor | Sequence[Tensor]) -> int:
+    if not isinstance(value, Tensor):
+        return sum(map(size_in_bytes, value))
+    if value.layout is torch.strided:
+        return min(value.nbytes, value.untyped_storage().nbytes())
+    value = value.detach()
+    if value.is_sparse:
+        return size_in_bytes([value._indices(), value._values()])
+    return size_in_bytes([value.crow_indices(), value.col_indices(), value.values()])
+
+
+def clock(device: str) -> float:
+    """The time at which the device has finished everything asked of it so far."""
+    if device == "cuda":
+        torch.cuda.synchronize()
+    return time.perf_counter()
+
+
+def _settle() -> None:
+    """Lets the last library's threads fall asleep, without letting this core go idle."""
+    end = time.perf_counter() + _SETTLE_SECONDS
+    while time.perf_counter() < end:
+        pass
+
+
+def _turn(contender: Contender, seconds: float, device: str) -> list[float]:
+    """The times of successive calls, each with the release of its result."""
+    with contender.context():
+        ticks = [clock(device)]
+        while len(ticks) == 1 or (
+            ticks[-1] - ticks[0] < seconds and len(ticks) <= contender.calls_per_turn
+        ):
+            contender.call()
+            ticks.append(clock(device))
+    return [end - start for start, end in zip(ticks, ticks[1:], strict=False)]
+
+
+def _check(case: Case, timing: Timing, device: str) -> Iterator[Contender]:
+    """The contenders that are right. The others are noted in `timing`, with the reason."""
+    for contender in case.contenders:
+        if contender.skip:
+            timing.excluded[contender.name] = f"skipped: {contender.skip}"
+            continue
+        try:
+            with contender.context():
+                start = clock(device)
+                result = contender.call()
+                seconds = clock(device) - start
+        except Exception as error:  # each library has its own types
+            if contender.name == OURS:
+                raise
+            message = str(error).strip().partition("\n")[0]
+            timing.excluded[contender.name] = f"raises {type(error).__name__}: {message[:100]}"
+            continue
+        wrong = answers.difference(contender.read(result), case.expected, case.tolerance)
+        if contender.name == OURS:
+            if wrong:
+                raise WrongResult(f"our result is wrong in {timing.name}: {wrong}")
+            timing.first_call = seconds
+            timing.bytes = size_in_bytes([*case.operands, result]) if case.operands else 0
+        if wrong:
+            timing.excluded[contender.name] = f"wrong: {wrong}"
+        else:
+            yield contender
+
+
+def _copy(size: int, device: str) -> Contender:
+    """Reads half of `size` bytes and writes the other half, into memory that already exists."""
+    source, target = torch.ones(2, max(size // 8, 1), dtype=torch.int32, device=device)
+    return Contender(COPY, lambda: target.copy_(source))
+
+
+def _rounds(
+    contenders: list[Contender], effort: Effort, threads: int, device: str
+) -> dict[str, list[list[float]]]:
+    turns: dict[str, list[list[float]]] = {contender.name: [] for contender in contenders}
+    thread_pool = None
+    gc.disable()
+    try:
+        for done in range(effort.rounds):
+            for contender in contenders:
+                taken = turns[contender.name]
+                if done >= _LEAST_ROUNDS and sum(map(sum, taken)) > effort.budget:
+                    continue
+                if contender.thread_pool != thread_pool and threads > 1:
+                    _settle()
+                thread_pool = contender.thread_pool
+                taken.append(_turn(contender, effort.turn, device))
+    finally:
+        gc.enable()
+    return turns
+
+
+def measure(case: Case, timing: Timing, effort: Effort, device: str) -> None:
+    """Fills in `timing`: for each contender, the median over its turns of a turn's median.
+
+    While another process holds a core, every parallel region can stall for milliseconds. So all
+    contenders are timed again if the median of any is far above its own fastest call.
+    """
+    contenders = list(_check(case, timing, device))
+    if timing.bytes:
+        contenders.insert(1, _copy(timing.bytes, device))
+    fastest = {contender.name: math.inf for contender in contenders}
+    for _ in range(effort.attempts):
+        for name, turns in _rounds(contenders, effort, timing.threads, device).items():
+            # The first half of a turn's calls warms the caches and wakes the threads.
+            timing.seconds[name] = median(median(turn[len(turn) // 2 :]) for turn in turns)
+            fastest[name] = min(fastest[name], *map(min, turns))
+        timing.unsteady = [n for n in fastest if timing.seconds[n] > MOST_SPREAD * fastest[n]]
+        if not timing.unsteady:
+            break

@@ -1,0 +1,233 @@
+"""The benchmark runs, compares results before it times them, and reports what it measured."""
+
+import dataclasses
+import json
+import time
+
+import pytest
+import torch
+
+import torchsparsefix
+from bench import answers, cases, footprint, matrices, rows, tables, timing
+from bench.__main__ import main
+from bench.peers import Peers
+from bench.results import COPY, OURS, STOCK, Results, Timing
+
+ONCE = timing.Effort(rounds=1, turn=0, budget=0, attempts=1)
+
+
+@pytest.fixture(autouse=True)
+def _stock():
+    with torchsparsefix.unpatched():
+        yield
+
+
+@pytest.fixture(scope="module")
+def peers():
+    return Peers.installed()
+
+
+def measure(case, device="cpu", effort=ONCE):
+    record = Timing("csr-dense", "", "sample", threads=1)
+    timing.measure(case, record, effort, device)
+    return record
+
+
+def oblong():
+    """With empty rows and columns, and sides that are no multiple of a block."""
+    return matrices.Matrix.of(torch.randint(30, (150,)), torch.randint(45, (150,)), (37, 50))
+
+
+@pytest.mark.parametrize("row", rows.OPERATIONS + rows.CLIFFS, ids=lambda row: row.key)
+def test_ours_stock_and_the_peers_agree_with_the_answer(row, peers, device):
+    if device != "cpu" and device not in row.targets:
+        pytest.skip("not measured on this device")
+    for build in row.variants.values():
+        case = build(oblong().to(device), peers if device == "cpu" else Peers())
+        record = measure(case, device)
+        # Which routes stock has depends on its build, but none of them should be wrong.
+        for name, reason in record.excluded.items():
+            assert name.startswith(STOCK) and reason.startswith("raises"), (name, reason)
+        assert {*record.seconds, *record.excluded} == {COPY, *(c.name for c in case.contenders)}
+        assert record.bytes > 0
+
+
+def test_only_our_contender_runs_patched():
+    seen = []
+    case = cases.csr_product(oblong(), Peers())
+    for contender in case.contenders:
+
+        def call(name=contender.name, call=contender.call):
+            seen.append((name == OURS, torchsparsefix.is_patched()))
+            return call()
+
+        contender.call = call
+    measure(case)
+    assert set(seen) == {(True, True), (False, False)}
+
+
+def spoil(contender):
+    def call(call=contender.call):
+        out = call()
+        out[3, 5] = out[3, 5] * 1.001 + 1e-6
+        return out
+
+    return dataclasses.replace(contender, call=call)
+
+
+def test_one_wrong_element_of_ours_stops_the_run():
+    case = cases.csr_product(oblong(), Peers())
+    case.contenders[0] = spoil(case.contenders[0])
+    with pytest.raises(timing.WrongResult, match="csr-dense/sample: .* in place of"):
+        measure(case)
+
+
+def test_a_rival_that_is_wrong_raises_or_is_skipped_is_shown_and_not_timed():
+    case = cases.csr_product(oblong(), Peers())
+    ours, stock = case.contenders[:2]
+    case.contenders = [
+        ours,
+        spoil(stock),
+        timing.Contender("broken", lambda: 1 / 0),
+        timing.Contender("huge", pytest.fail, skip="too large"),
+    ]
+    record = measure(case)
+    assert set(record.seconds) == {OURS, COPY}
+    text = tables.markdown(Results({"device": "cpu"}, timings=[record]))
+    for shown in ("stock | wrong: ", "broken | raises ZeroDivision", "huge | skipped: too large"):
+        assert shown in text
+
+
+def test_stock_is_skipped_where_its_gradient_would_be_a_huge_dense_matrix():
+    corners = torch.tensor([0, 29_999])
+    record = measure(
+        cases.gradients(matrices.Matrix.of(corners, corners, (30_000, 30_000)), Peers(), "coo")
+    )
+    assert record.excluded[STOCK] == "skipped: its dense gradient takes 3.4 GiB"
+
+
+@pytest.mark.parametrize(
+    ("keys", "values", "is_right"),
+    [
+        ([5, 1, 5, 3], [1.5, 1.0, 0.5, 0.0], True),
+        ([1, 4], [1.0, 2.0], False),
+        ([1], [1.0], False),
+        ([1, 5], [1.0, float("nan")], False),
+    ],
+)
+def test_sparse_results_compare_by_what_they_stand_for(keys, values, is_right):
+    expected = answers.entries(torch.tensor([1, 5]), torch.tensor([1.0, 2.0]))
+    actual = answers.entries(torch.tensor(keys), torch.tensor(values))
+    assert (answers.difference(actual, expected) is None) == is_right
+
+
+@pytest.fixture
+def wait(monkeypatch):
+    """Moves a clock that otherwise stands still."""
+    now = [0.0]
+
+    def wait(seconds):
+        now[0] += seconds
+        return torch.zeros(1)
+
+    monkeypatch.setattr(time, "perf_counter", lambda: now[0])
+    return wait
+
+
+def test_the_time_of_a_call_leaves_out_the_patching(wait, monkeypatch):
+    ours = timing.Contender(OURS, lambda: wait(2), context=timing.patched)
+    case = timing.Case([ours, timing.Contender(STOCK, lambda: wait(6))], torch.zeros(1))
+    with monkeypatch.context() as slow:
+        slow.setattr(torchsparsefix, "patch", lambda: wait(100))
+        assert measure(case).seconds == {OURS: 2, STOCK: 6}
+
+
+@pytest.mark.parametrize(("attempts", "seconds", "unsteady"), [(1, 50, [STOCK]), (3, 2, [])])
+def test_a_disturbed_case_is_timed_again_or_marked(wait, attempts, seconds, unsteady):
+    check, disturbed, steady = [2], [2, 50, 50], [2, 3, 2]
+    times = iter(check + disturbed + steady)
+    contenders = [
+        timing.Contender(OURS, lambda: wait(1)),
+        timing.Contender(STOCK, lambda: wait(next(times))),
+    ]
+    effort = ONCE._replace(rounds=3, attempts=attempts)
+    record = measure(timing.Case(contenders, torch.zeros(1)), effort=effort)
+    assert (record.seconds[STOCK], record.unsteady) == (seconds, unsteady)
+
+
+@pytest.fixture
+def saved(tmp_path):
+    """Two slices of a run with made-up times: 8x and 0.5x stock, 2x and 0.125x the best rival."""
+    setup = {"device": "cpu", "CPU": "any", "backend": "portable", "torch": "any"}
+    paths = []
+    for matrix, ours in (("stencil", 1.0), ("pruned", 16.0)):
+        seconds = {OURS: ours, STOCK: 8.0, "SciPy": 2.0, COPY: 0.01}
+        paths.append(str(path := tmp_path / f"{matrix}.json"))
+        Results(setup, timings=[Timing("coo-dense", "", matrix, 2, seconds)]).save(path)
+    return paths
+
+
+def test_the_table_has_geometric_means_and_the_worst_case_with_misses_in_bold(saved, capsys):
+    main(["--load", *saved])
+    line = "| COO @ dense | **2.00x** | 10 | **0.50x** | 1.6 | **0.50x** (pruned) |"
+    assert line in capsys.readouterr().out
+
+
+def test_the_chart_is_drawn_from_saved_figures(saved, tmp_path):
+    pytest.importorskip("matplotlib")
+    main(["--load", *saved, "--chart", str(tmp_path / "chart.svg")])
+    drawing = (tmp_path / "chart.svg").read_text()
+    assert all(text in drawing for text in ("<svg", "COO @ dense", "2.00x", "0.50x"))
+
+
+def test_runs_with_different_set_ups_are_not_merged(saved, tmp_path):
+    other = Results.load(tmp_path / "pruned.json")
+    other.setup["backend"] = "avx2"
+    other.save(tmp_path / "pruned.json")
+    with pytest.raises(SystemExit, match="differ in backend: portable and avx2"):
+        main(["--load", *saved])
+
+
+def test_the_command_runs_the_filtered_cases_and_its_json_gives_the_same_table(tmp_path, capsys):
+    path = tmp_path / "figures.json"
+    chosen = "^csr-add/(?!tiny)|^dense-add|^gcn"
+    main(["--quick", "--no-peers", "-k", chosen, "--json", str(path)])
+    printed = capsys.readouterr()
+    assert [(t["row"], t["matrix"]) for t in json.loads(path.read_text())["timings"]] == [
+        *(("csr-add", name) for name in ("power-law", "uniform", "stencil", "pruned")),
+        ("dense-add", "tiny"),
+        ("gcn", "generated"),
+    ]
+    assert "6/6" in printed.err and "| CSR + CSR | stencil |" in printed.out
+    main(["--load", str(path)])
+    assert capsys.readouterr().out == printed.out
+
+
+def test_a_folder_adds_its_matrices(tmp_path, capsys):
+    pytest.importorskip("scipy")
+    header = "%%MatrixMarket matrix coordinate pattern general"
+    (tmp_path / "mine.mtx").write_text(f"{header}\n3 5 4\n3 1\n1 2\n3 1\n1 5\n")
+    main([str(tmp_path), "--quick", "--no-peers", "-k", "coo-dense/mine"])
+    assert "| mine | 3 | 5 | 3 |" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["-k", "nothing"], "no case on cpu matches 'nothing'"),
+        (["absent.mtx"], "absent.mtx is neither a file nor a folder"),
+        (["--load", "absent.json"], "cannot load absent.json"),
+    ],
+)
+def test_a_mistake_in_the_command_is_named(arguments, message):
+    with pytest.raises(SystemExit, match=message):
+        main(["--quick", "--no-peers", *arguments])
+
+
+@pytest.mark.skipif(not footprint.can_measure("cpu"), reason="needs Linux's peak resident size")
+def test_the_peak_sees_the_float_copies_that_stock_makes_and_ours_does_not():
+    found = footprint.growth(list(footprint.WORKLOADS), 20_000, "cpu", threads=1)
+    assert all([usage.entries for usage in pair] == [20_000, 200_000] for pair in found.values())
+    ours, stock = found["boolean"][1], found["boolean-stock"][1]
+    assert ours.result == 20_000 * cases.WIDTH
+    assert ours.peak < 4 * ours.result < stock.peak
