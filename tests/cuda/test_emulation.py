@@ -1,6 +1,5 @@
 """The CUDA kernels pass the primitives' tests on the host shim, which catches planted bugs."""
 
-import re
 import shutil
 import subprocess
 
@@ -54,7 +53,7 @@ PLANTED = {
     ),
     "missing barrier": (
         *("check.cu", "__syncthreads();", "", "check.cu"),
-        *("test_check_hears_from_every_thread", "Scalars are not equal|DID NOT RAISE"),
+        *("test_check_hears_from_every_thread", "the indices changed while they were being read"),
     ),
 }
 
@@ -72,4 +71,4 @@ def test_a_planted_bug_is_caught(bug, objects, tmp_path):
     library = emulation.link([planted, *others], tmp_path)
     result = emulation.run_tests(library, "-x", f"tests/cuda/test_paths.py::{test}", **CAPTURED)
     assert result.returncode != 0
-    assert re.search(report, result.stdout), result.stdout[-8000:]
+    assert report in result.stdout, result.stdout[-8000:]

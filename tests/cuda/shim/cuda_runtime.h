@@ -15,7 +15,8 @@
 #define __global__
 #define __device__
 #define __launch_bounds__(threads)
-#define __shared__ static  // blocks run one at a time
+// Blocks run one at a time, and the section is overwritten before each.
+#define __shared__ static __attribute__((section("shared_memory")))
 
 struct dim3 {
   unsigned x, y, z;

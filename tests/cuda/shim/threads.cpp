@@ -1,7 +1,7 @@
 // Plays out a grid on one host thread. Each thread of a block is a fiber that runs until it ends or
-// reaches a shuffle or a barrier. A warp goes as far as it can before the next one starts, and
-// every other launch runs blocks, warps and lanes backwards, so code that relies on an order goes
-// wrong.
+// reaches a shuffle or a barrier. A warp goes as far as it can before the next one starts, and a
+// seeded coin runs a launch's blocks, warps and lanes backwards, so code that relies on an order
+// goes wrong.
 //
 // This file is built without sanitizers, which do not follow a change of stack.
 
@@ -11,8 +11,12 @@
 
 #include <algorithm>
 #include <mutex>
+#include <random>
 
 dim3 gridDim, blockDim, blockIdx, threadIdx;
+
+// The linker defines these.
+extern char __start_shared_memory[], __stop_shared_memory[];
 
 namespace {
 
@@ -96,6 +100,7 @@ void run_warp(unsigned first) {
 }
 
 void run_block() {
+  std::fill(__start_shared_memory, __stop_shared_memory, 0x5a);
   const unsigned warps = blockDim.x / kWarp;
   for (;;) {
     for (unsigned warp = 0; warp < warps; ++warp) run_warp(in_turn(warp, warps) * kWarp);
@@ -131,7 +136,8 @@ void shim::run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) 
   blockDim = block;
   threadIdx = dim3(0, 0, 0);
   body = &thread;
-  backwards = !backwards;
+  static std::mt19937 coin;
+  backwards = coin() & 1;
   for (unsigned y = 0; y < grid.y; ++y) {
     for (unsigned x = 0; x < grid.x; ++x) {
       blockIdx = dim3(in_turn(x, grid.x), in_turn(y, grid.y), 0);
