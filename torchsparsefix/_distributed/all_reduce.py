@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKeySet
+from torch._C import DispatchKey, DispatchKeySet
 
 
 def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
@@ -28,13 +28,21 @@ def _view_as_real(stock: Any, keys: DispatchKeySet, tensor: Tensor) -> Tensor:
     return view
 
 
-def _all_reduce(
-    stock: Any, keys: DispatchKeySet, tensors: list[Tensor], *args: Any, **kwargs: Any
-) -> Any:
+def _start(tensors: list[Tensor], *args: Any) -> Any:
+    """The dense key's kernel only hands the tensors to the backend, which takes sparse ones too.
+
+    Calling the kept stock kernel would hold the GIL while waiting for gloo's queue, whose threads
+    wait for the GIL to free tensors. `redispatch` releases it.
+    """
+    key = DispatchKey.CUDA if tensors[0].is_cuda else DispatchKey.CPU
+    return torch.ops.c10d.allreduce_.default.redispatch(DispatchKeySet(key), tensors, *args)
+
+
+def _all_reduce(tensors: list[Tensor], *args: Any) -> Any:
     if not any(tensor.dtype is torch.int16 or hasattr(tensor, "_viewed") for tensor in tensors):
-        return stock.call_boxed(keys, tensors, *args, **kwargs)
+        return _start(tensors, *args)
     sent = [tensor.int() if tensor.dtype is torch.int16 else tensor for tensor in tensors]
-    _, work = stock.call_boxed(keys, sent, *args, **kwargs)
+    _, work = _start(sent, *args)
     if work is not None:
         torch.distributed.Work.unbox(work).wait()
     with torch.no_grad():
@@ -50,12 +58,10 @@ def install() -> list[torch.library.Library]:
     """The libraries that hold the overrides. Destroying them restores the stock kernels."""
     if not torch.distributed.is_available():
         return []
-    libraries = []
-    for name, kernel in (("aten::view_as_real", _view_as_real), ("c10d::allreduce_", _all_reduce)):
-        library = torch.library.Library(name.partition("::")[0], "IMPL")
-        for key in ("SparseCPU", "SparseCUDA"):
-            exists = torch._C._dispatch_has_kernel_for_dispatch_key(name, key)
-            stock = torch.library.get_kernel(name, key) if exists else None
-            library.impl(name, functools.partial(kernel, stock), key, with_keyset=True)
-        libraries.append(library)
-    return libraries
+    aten, c10d = (torch.library.Library(namespace, "IMPL") for namespace in ("aten", "c10d"))
+    for key in ("SparseCPU", "SparseCUDA"):
+        exists = torch._C._dispatch_has_kernel_for_dispatch_key("aten::view_as_real", key)
+        stock = torch.library.get_kernel("aten::view_as_real", key) if exists else None
+        aten.impl("view_as_real", functools.partial(_view_as_real, stock), key, with_keyset=True)
+        c10d.impl("allreduce_", _all_reduce, key)
+    return [aten, c10d]

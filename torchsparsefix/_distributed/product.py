@@ -16,7 +16,8 @@ from .._layouts.autograd import unwrap
 from .._layouts.convert import convert
 from .._layouts.parts import CSR, DTYPES, Format, Parts, is_sparse
 from .._primitives import calls
-from .._primitives.calls import Pattern, is_tracked
+from .._primitives.calls import Pattern
+from .._primitives.recording import is_tracked
 from ..ops._operands import autocast_dtype, operator, require_tensors
 from ..ops._spmm import sparse_dense
 from .collectives import Group, gather_integers, gather_messages, swap_counts, swap_rows
