@@ -62,6 +62,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         type=lambda text: [_threads(part) for part in text.split(",")],
         help="thread counts, with commas. Default: all,1 for a full run on the CPU, else all",
     )
+    add("--scale", type=float, default=1, help="multiplies the generated matrices' entries")
     add("--device", choices=["cpu", "cuda"], default="cpu")
     add("--backend", choices=backends.available(), help="our CPU kernels. Default: the fastest")
     add("--no-peers", action="store_true", help="compare with stock PyTorch alone")
@@ -70,6 +71,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--chart", type=_output, metavar="FILE", help="draw them, as .svg or .png")
     add("--load", type=Path, nargs="+", metavar="JSON", help="merge saved figures; run nothing")
     args = parser.parse_args(argv)
+    if not 0.01 <= args.scale <= 100:
+        parser.error("--scale must be between 0.01 and 100")
     if args.chart and args.chart.suffix not in (".svg", ".png"):
         parser.error("--chart takes a .svg or .png file")
     if args.chart and not importlib.util.find_spec("matplotlib"):
@@ -92,6 +95,7 @@ def _measure(args: argparse.Namespace) -> Results:
         args.filter,
         args.paths or ([_DEFAULT_FOLDER] if use_default else []),
         Peers.installed() if on_cpu and not args.no_peers else Peers(),
+        args.scale,
     )
     results = Results(run.describe(options))
     try:

@@ -164,7 +164,11 @@ def gradients(a: Matrix, peers: Peers, layout: str) -> Case:
     ours, stock = _both(lambda: step(sparse))
     routes: dict[str, Callable[[], Any]]
     if layout == "csr":
-        routes = {_INT32: lambda: step(narrow), _REDUCE: lambda: step(narrow, _summed)}
+        routes = {
+            _INT32: lambda: step(narrow),
+            _REDUCE: lambda: step(narrow, _summed),
+            f"{_REDUCE} with int64": lambda: step(sparse, _summed),
+        }
     else:
         routes = {
             _CONVERTED: lambda: step(sparse.to_sparse_csr()),
@@ -267,7 +271,7 @@ def block_product(a: Matrix, peers: Peers) -> Case:
     a = a.head(a.pointers.diff(), MOST_BLOCKS)
     rows, columns = (size + -size % BLOCK for size in a.shape)
     a = replace(a, shape=(rows, columns))
-    x, bsr = _dense(a), a.csr().to_sparse_bsr((BLOCK, BLOCK))
+    x, bsr = _dense(a), a.bsr(BLOCK)
     return Case(_both(lambda: bsr @ x), answers.product(a, x), [bsr, x])
 
 

@@ -76,6 +76,15 @@ class Matrix:
         pointers, columns = self.pointers.to(index_dtype), self.columns.to(index_dtype)
         return torch.sparse_csr_tensor(pointers, columns, self.values, self.shape)
 
+    def bsr(self, side: int) -> Tensor:
+        """Stock's own conversion takes time in proportion to the dense size."""
+        rows, columns = self.rows // side, self.columns // side
+        blocks = Matrix.of(rows, columns, (self.shape[0] // side, self.shape[1] // side))
+        places = torch.searchsorted(blocks.keys, rows * blocks.shape[1] + columns)
+        values = self.values.new_zeros(blocks.entries, side, side)
+        values[places, self.rows % side, self.columns % side] = self.values
+        return torch.sparse_bsr_tensor(blocks.pointers, blocks.columns, values, self.shape)
+
 
 def uniform(nodes: int, per_row: int) -> Matrix:
     rows, columns = torch.randint(nodes, (2, nodes * per_row))

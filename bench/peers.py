@@ -5,7 +5,7 @@ A peer has a method for each operation that it offers. The method returns the ca
 
 import importlib
 import importlib.metadata
-import importlib.util
+import sys
 from collections.abc import Callable, Iterable
 from typing import Any
 
@@ -192,8 +192,13 @@ class Peers:
 
     @staticmethod
     def installed() -> "Peers":
-        kinds = SciPy, GraphBLAS, TorchSparse
-        return Peers(k() for k in kinds if importlib.util.find_spec(k.module.partition(".")[0]))
+        members = []
+        for kind in (SciPy, GraphBLAS, TorchSparse):
+            try:
+                members.append(kind())
+            except (ImportError, OSError) as error:  # absent, or built for another PyTorch
+                print(f"Running without {kind.name}: {error}", file=sys.stderr)
+        return Peers(members)
 
     def enter(self, operation: str, expected: Any, *operands: Any) -> list[Contender]:
         """A contender from each peer that offers the operation."""

@@ -33,9 +33,11 @@ class Options:
     filter: re.Pattern[str]
     paths: list[Path]
     peers: Peers
+    scale: float  # of the generated matrices
 
     @property
-    def scale(self) -> float:
+    def share(self) -> float:
+        """Of the full work in every size and training run."""
         return 0.1 if self.quick else 1
 
 
@@ -50,7 +52,9 @@ def describe(options: Options) -> dict[str, str]:
     if options.device == "cuda":
         setup["GPU"] = torch.cuda.get_device_name()
         setup["backend"] = "native" if backends.is_native("cuda") else "reference"
-    setup["sizes"] = "quick" if options.quick else "full"
+    setup["run"] = "quick" if options.quick else "full"
+    if options.scale != 1:
+        setup["scale"] = f"{options.scale:g}"
     setup |= {"torchsparsefix": torchsparsefix.__version__, "torch": str(torch.__version__)}
     return setup | {peer.name: peer.version for peer in options.peers.members}
 
@@ -60,7 +64,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     files, graphs = matrices.find(options.paths)
     sources = {name: partial(matrices.read, path) for name, path in files.items()}
     makers: dict[str, Callable[[], matrices.Matrix]]
-    makers = {**sources, **matrices.generated(options.scale), TINY: matrices.tiny}
+    makers = {**sources, **matrices.generated(options.scale * options.share), TINY: matrices.tiny}
 
     @lru_cache(maxsize=1)
     def matrix(name: str) -> matrices.Matrix:
@@ -76,7 +80,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
 
     def training(build: Callable[..., Case], name: str) -> Case:
         data = gcn.load(*graphs[name]) if name in graphs else gcn.generate()
-        return build(data, round(200 * options.scale))
+        return build(data, round(200 * options.share))
 
     groups = [
         (n, rows.OPERATIONS + (rows.DENSE if n == TINY else rows.CLIFFS), operation) for n in makers
@@ -124,7 +128,7 @@ def run(options: Options, results: Results) -> None:
         say("memory is skipped: this system cannot reset a process's peak resident size")
     elif workloads:
         say(f"memory and growth of {', '.join(workloads)}")
-        nodes = round(footprint.NODES * options.scale)
+        nodes = round(footprint.NODES * options.share)
         results.growth = footprint.growth(workloads, nodes, options.device, max(options.threads))
     if imports:
         say("import time")

@@ -191,7 +191,7 @@ def test_runs_with_different_set_ups_are_not_merged(saved, tmp_path):
 def test_the_command_runs_the_filtered_cases_and_its_json_gives_the_same_table(tmp_path, capsys):
     path = tmp_path / "figures.json"
     chosen = "^csr-add/(?!tiny)|^dense-add|^gcn"
-    main(["--quick", "--no-peers", "-k", chosen, "--json", str(path)])
+    main(["--quick", "--scale", "0.1", "--no-peers", "-k", chosen, "--json", str(path)])
     printed = capsys.readouterr()
     assert [(t["row"], t["matrix"]) for t in json.loads(path.read_text())["timings"]] == [
         *(("csr-add", name) for name in ("power-law", "uniform", "stencil", "pruned")),
@@ -199,6 +199,7 @@ def test_the_command_runs_the_filtered_cases_and_its_json_gives_the_same_table(t
         ("gcn", "generated"),
     ]
     assert "6/6" in printed.err and "| CSR + CSR | stencil |" in printed.out
+    assert "| stencil | 1,225 | 1,225 | 5,985 |" in printed.out
     main(["--load", str(path)])
     assert capsys.readouterr().out == printed.out
 
