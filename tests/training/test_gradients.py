@@ -263,9 +263,12 @@ def test_in_place_changes_cannot_corrupt_a_gradient(form, device):
 
 
 def test_forward_mode_is_right_or_raises():
+    def by_pairs(a, x):
+        return torchsparsefix.compat.spmm(a.indices(), a.values(), 2, 2, x)
+
     a = torch.eye(2).to_sparse()
     with torch.autograd.forward_ad.dual_level():
         x = torch.autograd.forward_ad.make_dual(torch.ones(2, 2), torch.ones(2, 2))
-        for product in (ops.spmm, torch.sparse.mm):
+        for product in (ops.spmm, torch.sparse.mm, by_pairs):
             with pytest.raises(NotImplementedError, match="forward"):
                 product(a, x)

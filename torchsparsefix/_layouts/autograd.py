@@ -10,7 +10,8 @@ import torch
 from torch import Tensor
 
 from .._primitives import calls
-from .._primitives.calls import Pattern, is_tracked
+from .._primitives.calls import Pattern
+from .._primitives.recording import is_tracked
 from .leaves import let_leaf_accumulate
 from .padding import padded
 from .parts import COO, SPARSE, Parts, put_together, take_apart

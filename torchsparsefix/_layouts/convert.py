@@ -3,10 +3,11 @@
 import math
 
 import torch
+from torch import Tensor
 
 from .._primitives import calls
 from .._primitives.calls import Pattern
-from .._primitives.indexing import compress, ravel
+from .._primitives.indexing import ravel
 from .elements import elements, fold
 from .parts import BY_COLUMNS, COO, CSC, CSR, INT32_MAX, Format, Parts, Shape, from_coordinates
 
@@ -56,6 +57,11 @@ def _with_index_dtype(parts: Parts, dtype: torch.dtype) -> Parts:
     return parts._replace(pattern=Pattern(pointers.to(dtype), indices.to(dtype), shape))
 
 
+def _pointers(sorted_rows: Tensor, count: int) -> Tensor:
+    """PyTorch's kernel ignores strides and checks nothing, so the rows must be valid."""
+    return torch._convert_indices_from_coo_to_csr(sorted_rows.contiguous(), count)
+
+
 def _compress(parts: Parts, target: Format) -> Parts:
     _, coords, sizes = parts.pattern
     if target.layout is CSR and len(sizes) == 2:
@@ -74,8 +80,8 @@ def _compress(parts: Parts, target: Format) -> Parts:
         shape = (math.prod(batch_shape) * rows, cols, *target.block)
         grid = from_coordinates(torch.stack([line, col, *within]), parts.values, shape)
         grid = fold(grid, 2) if target.block else grid.canonical()
-    _, (line, across), shape = grid.pattern
-    pattern = Pattern(compress(line, shape[0]), across.clone(), shape)
+    _, coords, shape = grid.pattern
+    pattern = Pattern(_pointers(coords[0], shape[0]), coords[1].clone(), shape)
     return Parts(target.layout, parts.shape, pattern, grid.values, True)
 
 
@@ -88,5 +94,5 @@ def by_rows(parts: Parts) -> Parts:
     if not parts.is_canonical:
         order = calls.sort(None, rows[None], parts.shape[:1])[2]
         rows, cols, values = (calls.gather(array, order) for array in (rows, cols, values))
-    pattern = Pattern(compress(rows, parts.shape[0]), cols, parts.shape)
+    pattern = Pattern(_pointers(rows, parts.shape[0]), cols, parts.shape)
     return Parts(CSR, parts.shape, pattern, values, parts.is_canonical)

@@ -8,8 +8,8 @@ from torch import Tensor
 
 from .._primitives import calls
 from .._primitives.calls import Pattern
-from .._primitives.indexing import expand, ravel, unravel
-from .parts import BLOCKED, BY_COLUMNS, CSR, TRANSPOSED, Parts, Shape, from_coordinates
+from .._primitives.indexing import ravel, unravel
+from .parts import BLOCKED, BY_COLUMNS, COO, CSR, TRANSPOSED, Parts, Shape, from_coordinates
 
 
 def elements(parts: Parts, dense_dim: int | None = None) -> Parts:
@@ -32,10 +32,13 @@ def _decompress(parts: Parts, pointers: Tensor) -> Parts:
     sparse_shape = tuple(parts.shape[: batch_dim + 2])
     block = parts.block or (1, 1)
     side = parts.layout in BY_COLUMNS
-    lines = expand(pointers, indices.shape[0])
-    *batch, line = unravel(lines, (*parts.batch, sparse_shape[batch_dim + side] // block[side]))
-    across = indices.long()
-    coords = torch.stack([*batch, across, line] if side else [*batch, line, across])
+    arrays = pointers.contiguous(), indices.contiguous()
+    coords = torch._convert_indices_from_csr_to_coo(*arrays, transpose=side)
+    if batch_dim:
+        sizes = (*parts.batch, sparse_shape[batch_dim + side] // block[side])
+        lines = unravel(coords[int(side)], sizes)
+        coords[int(side)] = lines[-1]
+        coords = torch.cat([lines[:-1], coords])
     values = parts.values
     if parts.block:
         coords = coords[:, :, None, None].repeat(1, 1, *block)
@@ -119,13 +122,15 @@ def regroup(parts: Parts, groups: Sequence[Sequence[int]]) -> Parts:
         row.copy_(ravel(coords[list(group)], [parts.shape[dim] for dim in group]))
     kept = [dim for group in groups for dim in group]
     is_canonical = parts.is_canonical and kept == sorted(kept)
-    return from_coordinates(merged, parts.values, shape, is_canonical)
+    return from_coordinates(merged, parts.values, tuple(shape), is_canonical)
 
 
 def transposed(parts: Parts) -> Parts:
     """With the last two dimensions swapped. A compressed layout keeps its arrays."""
     *batch, rows, cols = parts.shape
-    if parts.layout not in TRANSPOSED or parts.dense_dim:
+    if parts.layout is COO and len(parts.pattern.shape) == len(parts.shape) == 2:
+        return from_coordinates(parts.pattern.indices.flip(0), parts.values, (cols, rows))
+    if parts.layout is COO or parts.dense_dim:
         dims = len(batch)
         return regroup(parts, [[dim] for dim in (*range(dims), dims + 1, dims)])
     values = parts.values.mT if parts.layout in BLOCKED else parts.values

@@ -4,7 +4,6 @@ CSC is a transposed CSR, a block is a dense tail of the values, and a batch is m
 """
 
 import math
-from collections.abc import Sequence
 from typing import NamedTuple, TypeGuard
 
 import torch
@@ -27,7 +26,7 @@ DTYPES = HALVES | {
 }
 INT32_MAX = 2**31 - 1
 
-Shape = Sequence[int]
+Shape = tuple[int, ...]
 
 
 class Unsupported(NotImplementedError):
@@ -73,9 +72,7 @@ class Parts(NamedTuple):
         return Parts(self.layout, self.shape, self.pattern, values, self.is_canonical)
 
     def with_own_pattern(self) -> "Parts":
-        pointers, indices, shape = self.pattern
-        pattern = Pattern(None if pointers is None else _copy(pointers), _copy(indices), shape)
-        return Parts(self.layout, self.shape, pattern, self.values, self.is_canonical)
+        return Parts(self.layout, self.shape, self.pattern.copy(), self.values, self.is_canonical)
 
     def validated(self) -> "Parts":
         """Raises if the pattern is invalid, and finds out whether it is canonical."""
@@ -102,10 +99,6 @@ class Parts(NamedTuple):
             if summed.values.shape[0] < parts.values.shape[0]:
                 parts = summed
         return parts.with_values(parts.values.to(dtype))
-
-
-def _copy(array: Tensor) -> Tensor:
-    return array.clone(memory_format=torch.contiguous_format)
 
 
 def from_coordinates(
@@ -165,6 +158,11 @@ def take_apart(tensor: Tensor) -> Parts:
         sparse_shape = tuple(shape)[: indices.shape[0]]
         return Parts(COO, shape, Pattern(None, indices, sparse_shape), tensor._values())
     pointers, indices, values = compressed_arrays(tensor)
+    if layout not in BLOCKED and len(shape) == 2 and values.dim() == indices.dim() == 1:
+        rows, cols = shape
+        if values.numel() == indices.numel():  # a plain matrix, the commonest case by far
+            grid: Shape = (rows, cols) if layout is CSR else (cols, rows)
+            return Parts(layout, shape, Pattern(pointers, indices, grid), values)
     grid = compressed_grid(layout, shape, indices, values)
     if indices.dim() == 1:
         return Parts(layout, shape, Pattern(pointers, indices, grid), values)

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from .._primitives import calls
 from .._primitives.indexing import ravel
+from .._primitives.recording import is_tracked
 from .convert import convert
 from .elements import elements, with_dims
 from .parts import CSR, Parts
@@ -27,7 +28,7 @@ def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
         coords = coords if len(varying) == sparse_dim else coords[varying]
     sizes = [dense.shape[dim] for dim in varying]
     dense = dense.view(*sizes, *tail)
-    if dense.is_contiguous() or calls.is_tracked(dense):
+    if dense.is_contiguous() or is_tracked(dense):
         found = calls.gather(dense.reshape(math.prod(sizes), *tail), ravel(coords, sizes))
     else:
         found = dense[tuple(coords)]  # an expanded tensor may be far too large to copy
@@ -38,7 +39,7 @@ def sample_sparse(source: Parts, parts: Parts) -> Tensor:
     """A tensor shaped like `parts.values`, from parts of the same shape in any format."""
     source = convert(source, parts.format)
     same = source.pattern.indices.shape == parts.pattern.indices.shape and all(
-        ours is None or torch.equal(ours, theirs)
+        ours is None or theirs is None or torch.equal(ours, theirs)
         for ours, theirs in zip(parts.pattern[:2], source.pattern[:2], strict=True)
     )
     source = source.validated()

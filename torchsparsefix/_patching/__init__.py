@@ -30,7 +30,7 @@ def patch() -> None:
             warnings.simplefilter("ignore")  # torch warns when a kernel is replaced
             for entry in table.TABLE:
                 for key in entry.keys:
-                    library.impl(entry.name, table.kernel(entry, key), key, with_keyset=True)
+                    table.install(library, entry, key)
             _installed.extend([library, *all_reduce.install()])
 
 

@@ -9,7 +9,7 @@ from torch._C import DispatchKey
 
 from .._layouts.autograd import construct
 from .._layouts.parts import COO, DTYPES, SPARSE, Unsupported, take_apart
-from .._primitives.calls import is_tracked
+from .._primitives.recording import is_tracked
 from ..ops import _coalesce, _to_dense
 from ..ops._matmul import addmm, matmul, require_dims
 from ..ops._operands import Number, autocast_dtype, has_tangent, without_autograd

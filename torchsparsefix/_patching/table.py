@@ -81,11 +81,11 @@ def _with_numbers_as_tensors(name: str, args: tuple[Any, ...]) -> tuple[Any, ...
     )
 
 
-def kernel(entry: Override, key: str) -> Callable[..., Any]:
+def install(library: torch.library.Library, entry: Override, key: str) -> None:
     name, _, function, takes_stock = entry
 
     @hide_from_compiler
-    def run(keys: DispatchKeySet, *args: Any, **kwargs: Any) -> Any:
+    def run(keys: DispatchKeySet | None, *args: Any, **kwargs: Any) -> Any:
         try:
             if takes_stock:
                 stock = functools.partial(call_stock, name, key, keys, *args, **kwargs)
@@ -99,4 +99,7 @@ def kernel(entry: Override, key: str) -> Callable[..., Any]:
             raise
         return call_stock(name, key, keys, *args, **kwargs)
 
-    return run
+    if key in AUTOGRAD_KEYS:
+        library.impl(name, run, key, with_keyset=True)
+    else:  # a backend kernel dispatches no further, and the keys cost time to pass
+        library.impl(name, functools.partial(run, None), key)

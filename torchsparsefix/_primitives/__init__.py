@@ -2,11 +2,9 @@
 
 import torch
 
-from . import backends, fakes, gradients
+from . import backends, fakes, gradients  # noqa: F401
 from .schemas import LIBRARY, SCHEMAS
 
 backends.register()
 for _name in SCHEMAS:
     torch.library.register_fake(f"sparsefix::{_name}", getattr(fakes, _name), lib=LIBRARY)
-for _name, _formula in gradients.FORMULAS.items():
-    gradients.register(_name, _formula, LIBRARY)

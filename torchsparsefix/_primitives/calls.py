@@ -1,36 +1,27 @@
 """The primitives as Python callables, and the small compositions that every layer needs."""
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import schemas  # noqa: F401  (defines the operators)
+from .recording import differentiable
 
 _ops = torch.ops.sparsefix
 check = _ops._check.default
 sort = _ops._sort.default
 transpose = _ops._transpose.default
 locate = _ops._locate.default
-gather = _ops._gather.default
-segment_sum = _ops._segment_sum.default
-merge = _ops._merge.default
-to_dense = _ops._to_dense.default
 scatter_add = _ops._scatter_add.default
-spmm = _ops._spmm.default
-spmm_extreme = _ops._spmm_extreme.default
-sddmm = _ops._sddmm.default
-spgemm = _ops._spgemm.default
-sparse_dot = _ops._sparse_dot.default
-
-_AUTOGRAD = torch._C.DispatchKey.AutogradFunctionality
-_is_excluded = torch._C._dispatch_tls_is_dispatch_key_excluded
-
-
-def is_tracked(tensor: Tensor) -> bool:
-    """Whether autograd records what is done with `tensor`. Inside a backend kernel it does not."""
-    return tensor.requires_grad and torch.is_grad_enabled() and not _is_excluded(_AUTOGRAD)
+gather = differentiable("_gather")
+segment_sum = differentiable("_segment_sum")
+merge = differentiable("_merge")
+to_dense = differentiable("_to_dense")
+spmm = differentiable("_spmm")
+spmm_extreme = differentiable("_spmm_extreme")
+sddmm = differentiable("_sddmm")
+spgemm = differentiable("_spgemm")
+sparse_dot = differentiable("_sparse_dot")
 
 
 class Pattern(NamedTuple):
@@ -38,11 +29,15 @@ class Pattern(NamedTuple):
 
     pointers: Tensor | None
     indices: Tensor
-    shape: Sequence[int]
+    shape: tuple[int, ...]
 
     def like(self, pointers: Tensor, indices: Tensor) -> "Pattern":
         """A pattern of this form and shape, from the arrays that a primitive returned."""
         return Pattern(None if self.pointers is None else pointers, indices, self.shape)
+
+    def copy(self) -> "Pattern":
+        pointers = None if self.pointers is None else self.pointers.clone()
+        return Pattern(pointers, self.indices.clone().contiguous(), self.shape)
 
 
 def coalesced(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:

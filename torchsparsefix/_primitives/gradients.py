@@ -5,8 +5,7 @@ and the gradient of the values returned. It gives the gradients by argument posi
 """
 
 import math
-from collections.abc import Callable, Sequence
-from typing import Any
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
@@ -14,10 +13,7 @@ from torch import Tensor
 from . import calls
 from .calls import Pattern
 from .indexing import coordinates, expand, ravel
-
-Arguments = Sequence[Any]
-Gradients = dict[int, Tensor]
-Formula = Callable[[Arguments, Arguments, Sequence[bool], Tensor], Gradients]
+from .recording import FORMULAS, Arguments, Gradients
 
 
 def _sum_into(slots: Tensor, terms: Tensor, count: int) -> Tensor:
@@ -131,34 +127,15 @@ def _sparse_dot(
     return grads
 
 
-FORMULAS: dict[str, Formula] = {
-    formula.__name__: formula
-    for formula in (
-        _gather,
-        _segment_sum,
-        _merge,
-        _to_dense,
-        _spmm,
-        _spmm_extreme,
-        _sddmm,
-        _spgemm,
-        _sparse_dot,
-    )
-}
-
-
-def register(name: str, formula: Formula, library: torch.library.Library) -> None:
-    def save(ctx: Any, inputs: Arguments, output: Tensor | tuple[Tensor, ...]) -> None:
-        # Of the results only a returned pattern is kept, so the values may be changed in place.
-        items = (*inputs, *(output[:-1] if isinstance(output, tuple) else ()))
-        ctx.save_for_backward(*(item if isinstance(item, Tensor) else None for item in items))
-        ctx.constants = [None if isinstance(item, Tensor) else item for item in items]
-        ctx.arity = len(inputs)
-
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor | None, ...]:
-        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        items = [constant if tensor is None else tensor for tensor, constant in pairs]
-        found = formula(items[: ctx.arity], items[ctx.arity :], ctx.needs_input_grad, grads[-1])
-        return tuple(found.get(position) for position in range(ctx.arity))
-
-    torch.library.register_autograd(f"sparsefix::{name}", backward, setup_context=save, lib=library)
+for _formula in (
+    _gather,
+    _segment_sum,
+    _merge,
+    _to_dense,
+    _spmm,
+    _spmm_extreme,
+    _sddmm,
+    _spgemm,
+    _sparse_dot,
+):
+    FORMULAS[_formula.__name__] = _formula

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from . import calls
 from .calls import Pattern
+from .recording import is_tracked
 
 _KEYS = {"cpu": torch._C.DispatchKey.SparseCsrCPU, "cuda": torch._C.DispatchKey.SparseCsrCUDA}
 
@@ -26,7 +27,7 @@ def serves(pattern: Pattern, values: Tensor, dense: Tensor) -> bool:
     return (
         dense.dtype in (torch.float32, torch.float64)
         and not torch.are_deterministic_algorithms_enabled()
-        and not (calls.is_tracked(values) or calls.is_tracked(dense))
+        and not (is_tracked(values) or is_tracked(dense))
         and torch.version.hip is None
         and values.numel() > 0
         and dense.numel() > 0
@@ -38,7 +39,7 @@ def serves(pattern: Pattern, values: Tensor, dense: Tensor) -> bool:
 def spmm(pattern: Pattern, values: Tensor, dense: Tensor) -> Tensor:
     pointers, indices, shape = pattern
     assert pointers is not None
-    arrays = (array.resolve_neg().contiguous() for array in (pointers, indices, values))
+    arrays = pointers.contiguous(), indices.contiguous(), values.resolve_neg().contiguous()
     matrix = torch.sparse_csr_tensor(*arrays, shape, device=dense.device, check_invariants=False)
     out = dense.new_zeros(shape[0], dense.shape[1])
     keys = torch._C.DispatchKeySet(_KEYS[dense.device.type])

@@ -10,7 +10,7 @@ from .._layouts.convert import convert
 from .._layouts.elements import broadcast, broadcast_shapes, elements
 from .._layouts.parts import COO, CSR, HALVES, Parts, from_coordinates, is_sparse
 from .._primitives import calls
-from .._primitives.calls import is_tracked
+from .._primitives.recording import is_tracked
 from ._merge import is_alike, merged
 from ._operands import Number, promoted_dtype, result_format, shape_of, without_autocast
 from ._to_dense import to_dense
@@ -31,16 +31,17 @@ def sum_dtype(a: Tensor | Number, b: Tensor | Number, alpha: Number) -> torch.dt
 
 def negated(a: Tensor | Number, b: Tensor | Number, alpha: Number) -> Number:
     """The `alpha` that makes an addition of a subtraction."""
-    if any(isinstance(x, bool) or getattr(x, "dtype", None) is torch.bool for x in (a, b, alpha)):
-        raise RuntimeError("Subtraction, the `-` operator, with a bool operand is not supported")
+    for x in (a, b, alpha):
+        if x.dtype is torch.bool if isinstance(x, Tensor) else isinstance(x, bool):
+            raise RuntimeError("Subtraction, the `-` operator, with a bool is not supported")
     return -alpha
 
 
 def add(a: Tensor | Number, b: Tensor | Number, alpha: Number = 1) -> Tensor:
     dtype = sum_dtype(a, b, alpha)
-    shape = broadcast_shapes(shape_of(a), shape_of(b))
     if is_sparse(a) and is_sparse(b):
         return wrap(_add_sparse(a, b, alpha, dtype))
+    shape = broadcast_shapes(shape_of(a), shape_of(b))
     sparse, dense, scale = (a, b, 1) if is_sparse(a) else (b, a, alpha)
     if (
         is_sparse(sparse)
@@ -53,7 +54,8 @@ def add(a: Tensor | Number, b: Tensor | Number, alpha: Number = 1) -> Tensor:
         out = dense.to(dtype, copy=True, memory_format=torch.contiguous_format)
         add_into(out, sparse, alpha, dtype)
         return out
-    return torch.add(to_dense(a), to_dense(b), alpha=alpha)
+    a, b = (to_dense(x) if is_sparse(x) else x for x in (a, b))
+    return torch.add(a, b, alpha=alpha)
 
 
 def _add_sparse(a: Tensor, b: Tensor, alpha: Number, dtype: torch.dtype) -> Parts:
@@ -66,16 +68,15 @@ def _add_sparse(a: Tensor, b: Tensor, alpha: Number, dtype: torch.dtype) -> Part
     left = unwrap(a, keep_entries=stack).to(dtype)
     right = unwrap(b, keep_entries=stack).to(dtype)
     if stack:
-        calls.check(*left.pattern)
-        calls.check(*right.pattern)
         with without_autocast():
             coords = torch.cat([left.pattern.indices, right.pattern.indices], 1)
             values = torch.cat([left.values, scaled(right, alpha).values])
+        calls.check(None, coords, left.pattern.shape)
         return from_coordinates(coords, values, left.pattern.shape)
     if dtype in HALVES and alpha not in (1, -1):  # round once
         total = union(left.to(torch.float32), scaled(right.to(torch.float32), alpha))
         return total.to(dtype)
-    return union(left, right if alpha == 1 else scaled(right.canonical(), alpha))
+    return union(left, scaled(right, alpha))
 
 
 def _may_concatenate(a: Tensor, b: Tensor) -> bool:

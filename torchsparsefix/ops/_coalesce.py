@@ -3,13 +3,15 @@
 from torch import Tensor
 
 from .._layouts.autograd import unwrap, wrap
-from .._layouts.parts import Parts
+from .._layouts.parts import COO, Parts
 from .._primitives import calls
 from .._primitives.calls import Pattern
 
 
 def coalesce(a: Tensor) -> Tensor:
-    parts = unwrap(a).validated()
+    parts = unwrap(a)
+    if a.layout is not COO or a.is_coalesced():  # likely to be canonical, so worth a look
+        parts = parts.validated()
     if parts.is_canonical:
         return wrap(parts.with_values(parts.values.clone().contiguous()).with_own_pattern())
     return wrap(parts.coalesced())

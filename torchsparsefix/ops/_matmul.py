@@ -9,7 +9,7 @@ from .._layouts.autograd import unwrap, unwrap_repeats, wrap
 from .._layouts.convert import convert
 from .._layouts.elements import broadcast_shapes, regroup, transposed
 from .._layouts.parts import COO, CSC, CSR, HALVES, Format, Parts, Shape, is_sparse
-from .._primitives.calls import is_tracked
+from .._primitives.recording import is_tracked
 from ._add import scaled, union
 from ._operands import Number, without_autocast
 from ._spgemm import sparse_sparse

@@ -28,17 +28,19 @@ def mul(a: Tensor | Number, b: Tensor | Number) -> Tensor:
 def _scale(a: Tensor, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
     factor_shape = shape_of(factor)
     shape = broadcast_shapes(a.shape, factor_shape) if factor_shape else a.shape
-    keeps_order = a.layout is COO and shape == a.shape
+    enlarged = shape != a.shape
+    keeps_order = a.layout is COO and not enlarged
     parts = unwrap(a, keep_entries=keeps_order).to(dtype)
-    if keeps_order:
-        parts = parts.validated()
-    else:
-        parts = convert(broadcast(parts, shape), parts.format).canonical()
+    if enlarged:
+        parts = convert(broadcast(parts, shape), parts.format)
+    parts = parts.validated() if keeps_order else parts.canonical()
     if isinstance(factor, Tensor) and factor_shape:
         factor = sample_dense(factor, parts).to(dtype)
-    values = (parts.values * factor).to(dtype).contiguous()
+    values = parts.values * factor
+    if values.dtype is not dtype or not values.is_contiguous():
+        values = values.to(dtype).contiguous()
     is_canonical = parts.is_canonical and (not keeps_order or a.is_coalesced())
-    return Parts(parts.layout, shape, parts.with_own_pattern().pattern, values, is_canonical)
+    return Parts(parts.layout, shape, parts.pattern.copy(), values, is_canonical)
 
 
 def _intersection(a: Parts, b: Parts) -> Parts:

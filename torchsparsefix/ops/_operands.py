@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from .._layouts.diagnose import raise_if_invalid
 from .._layouts.parts import COO, DTYPES, Format, Parts, Unsupported, is_sparse
-from .._primitives.calls import is_tracked
+from .._primitives.recording import is_tracked
 
 Number = bool | int | float | complex
 P = ParamSpec("P")
@@ -84,10 +84,14 @@ def require_same_device(a: Tensor, b: Tensor) -> None:
         )
 
 
+def _is_host_scalar(tensor: Tensor) -> bool:
+    return tensor.is_cpu and tensor.dim() == 0 and tensor.layout is torch.strided
+
+
 def promoted_dtype(a: Tensor | Number, b: Tensor | Number) -> torch.dtype:
     """The dtype of an elementwise result."""
     if isinstance(a, Tensor) and isinstance(b, Tensor):
-        if not any(x.layout is torch.strided and x.is_cpu and x.dim() == 0 for x in (a, b)):
+        if not ((a.is_cpu and b.is_cpu) or _is_host_scalar(a) or _is_host_scalar(b)):
             require_same_device(a, b)
         dtype = a.dtype if a.dtype is b.dtype else torch.result_type(a, b)
     else:
