@@ -1,0 +1,49 @@
+# Every target sets up what it needs in .venv. To use an environment that has torch already:
+#   make test PYTHON=python
+TORCH ?= torch==2.13.0
+PYTHON ?= $(CURDIR)/.venv/bin/python
+export PYTHON
+export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
+
+SOURCES := setup.py pyproject.toml $(wildcard csrc/* csrc/*/* cuda/*)
+INSTALLED := build/installed$(subst /,-,$(shell command -v $(PYTHON) || echo $(PYTHON)))
+
+# The package is installed by then, so this fetches only the extra's requirements.
+extra = $(PYTHON) -m pip install -q "torchsparsefix[$(1)]"
+
+.PHONY: demo test lint bench sanitize build
+
+demo: build
+	$(PYTHON) examples/gcn.py
+
+test: build
+	$(call extra,test)
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadgroup
+
+lint: build
+	$(call extra,lint)
+	$(PYTHON) -m ruff check .
+	$(PYTHON) -m ruff format --check .
+	$(PYTHON) -m mypy
+	find csrc cuda tests -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh' \
+		| xargs clang-format --dry-run --Werror
+
+bench: build
+	$(call extra,bench)
+	$(PYTHON) -m bench
+
+sanitize: build
+	$(call extra,test)
+	bash tools/sanitize.sh
+
+build: $(INSTALLED)
+
+$(INSTALLED): $(SOURCES) $(filter $(CURDIR)/.venv/%,$(dir $(PYTHON))ready)
+	$(PYTHON) -m pip install -q "setuptools>=77" wheel ninja
+	$(PYTHON) -m pip install --no-build-isolation -e .
+	mkdir -p build && touch $@
+
+$(CURDIR)/.venv/bin/ready:
+	python3 -m venv .venv
+	$(PYTHON) -m pip install "$(TORCH)" numpy
+	touch $@
