@@ -42,7 +42,7 @@ class _Unwrap(torch.autograd.Function):
         parts = _saved(ctx, grad).validated()
         if parts.is_canonical:
             # The gradient may be someone else's tensor, and a leaf would keep it.
-            parts = parts.with_values(grad.clone(memory_format=torch.contiguous_format))
+            parts = parts.with_values(calls.packed_copy(grad))
             return wrap(parts.with_own_pattern()), None, None
         if ctx.sum_repeats:
             return wrap(parts.coalesced()), None, None

@@ -81,7 +81,7 @@ def _compress(parts: Parts, target: Format) -> Parts:
         grid = from_coordinates(torch.stack([line, col, *within]), parts.values, shape)
         grid = fold(grid, 2) if target.block else grid.canonical()
     _, coords, shape = grid.pattern
-    pattern = Pattern(_pointers(coords[0], shape[0]), coords[1].clone(), shape)
+    pattern = Pattern(_pointers(coords[0], shape[0]), calls.packed_copy(coords[1]), shape)
     return Parts(target.layout, parts.shape, pattern, grid.values, True)
 
 

@@ -24,6 +24,11 @@ spgemm = differentiable("_spgemm")
 sparse_dot = differentiable("_sparse_dot")
 
 
+def packed_copy(array: Tensor) -> Tensor:
+    """With contiguous strides even for a single element, where PyTorch's checker looks too."""
+    return array.clone(memory_format=torch.contiguous_format)
+
+
 class Pattern(NamedTuple):
     """The three arguments that stand for a pattern: see ``schemas.py``."""
 
@@ -36,8 +41,8 @@ class Pattern(NamedTuple):
         return Pattern(None if self.pointers is None else pointers, indices, self.shape)
 
     def copy(self) -> "Pattern":
-        pointers = None if self.pointers is None else self.pointers.clone()
-        return Pattern(pointers, self.indices.clone().contiguous(), self.shape)
+        pointers = None if self.pointers is None else packed_copy(self.pointers)
+        return Pattern(pointers, packed_copy(self.indices), self.shape)
 
 
 def coalesced(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:

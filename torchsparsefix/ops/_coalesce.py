@@ -13,7 +13,7 @@ def coalesce(a: Tensor) -> Tensor:
     if a.layout is not COO or a.is_coalesced():  # likely to be canonical, so worth a look
         parts = parts.validated()
     if parts.is_canonical:
-        return wrap(parts.with_values(parts.values.clone().contiguous()).with_own_pattern())
+        return wrap(parts.with_values(calls.packed_copy(parts.values)).with_own_pattern())
     return wrap(parts.coalesced())
 
 
