@@ -41,9 +41,7 @@ class _Unwrap(torch.autograd.Function):
     def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
         parts = _saved(ctx, grad).validated()
         if parts.is_canonical:
-            # The gradient may be someone else's tensor, and a leaf would keep it.
-            parts = parts.with_values(calls.packed_copy(grad))
-            return wrap(parts.with_own_pattern()), None, None
+            return wrap(parts.with_values(grad.contiguous()).with_own_pattern()), None, None
         if ctx.sum_repeats:
             return wrap(parts.coalesced()), None, None
         # Duplicates mean their sum, so each of them has the gradient of their position.
@@ -54,9 +52,13 @@ class _Unwrap(torch.autograd.Function):
 
 
 def _gradient_of_values(grad: Tensor, parts: Parts) -> Tensor:
+    """Never a view of `grad`, since a leaf may keep it and add to it."""
     if grad.layout in SPARSE:
         return sample_sparse(unwrap(grad), parts)
-    return sample_dense(grad, parts.validated()).expand(parts.values.shape)
+    found = sample_dense(grad, parts.validated())
+    if torch._C._is_alias_of(found, grad):
+        return calls.packed_copy(found.expand(parts.values.shape))
+    return found
 
 
 class _Wrap(torch.autograd.Function):

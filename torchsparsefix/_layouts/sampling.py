@@ -36,7 +36,7 @@ def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
 
 
 def sample_sparse(source: Parts, parts: Parts) -> Tensor:
-    """A tensor shaped like `parts.values`, from parts of the same shape in any format."""
+    """A new tensor shaped like `parts.values`, from parts of the same shape in any format."""
     source = convert(source, parts.format)
     same = source.pattern.indices.shape == parts.pattern.indices.shape and all(
         ours is None or theirs is None or torch.equal(ours, theirs)
@@ -44,6 +44,6 @@ def sample_sparse(source: Parts, parts: Parts) -> Tensor:
     )
     source = source.validated()
     if same and source.is_canonical:
-        return source.values.clone()  # a leaf would keep it, and so share it with `source`
+        return source.values.clone()
     source = source.canonical()
     return calls.sample(source.pattern, source.values, parts.pattern)
