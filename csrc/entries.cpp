@@ -80,8 +80,10 @@ void Rows<I>::expand(int64_t begin, int64_t end, int64_t* out) const {
   int64_t sum = row;
   std::fill(out, out + (end - begin), 0);
   while (starts[++row] < end) ++out[starts[row] - begin];
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < end - begin; ++k) out[k] = sum += out[k];
+  const I* const wanted_next = indices + begin;
+  for_each_line(
+      end - begin, [=](int64_t k) { __builtin_prefetch(wanted_next + k); },
+      [&](int64_t k) { out[k] = sum += out[k]; });
 }
 
 template bool all_below(const int32_t*, int64_t, int64_t);

@@ -18,6 +18,18 @@ inline bool below(int64_t index, int64_t bound) {
   return static_cast<uint64_t>(index) < static_cast<uint64_t>(bound);
 }
 
+// Calls body(k) for every k below `count`, and before each eight of them ahead(k), to prefetch.
+template <class Ahead, class F>
+void for_each_line(int64_t count, Ahead ahead, F body) {
+  int64_t k = 0;
+  for (; k + 8 <= count; k += 8) {
+    ahead(k);
+#pragma GCC unroll 8
+    for (int step = 0; step < 8; ++step) body(k + step);
+  }
+  for (; k < count; ++k) body(k);
+}
+
 inline void require_in_bounds(bool in_bounds) { require(in_bounds, "an index is out of bounds"); }
 
 // Whether 0 <= indices[k] < bound for every k below `count`.

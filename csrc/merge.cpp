@@ -10,26 +10,47 @@ namespace sparsefix {
 namespace {
 
 constexpr int64_t kPiecesPerTask = 4;
+constexpr int64_t kAhead = 256;  // entries between a prefetch and its use
+
+// out[map[k]] = from[k]. The processor's own prefetching does not keep up with so short a loop.
+template <class T>
+void spread(const T* from, const uint16_t* map, int64_t count, T* out) {
+  const auto ahead = [=](int64_t k) {
+    __builtin_prefetch(from + k + kAhead);
+    __builtin_prefetch(out + map[k] + kAhead);
+  };
+  for_each_line(count, ahead, [=](int64_t k) { out[map[k]] = from[k]; });
+}
 
 template <class I>
 void move_indices(const Piece piece, bool intersect, const I* a, const I* b, I* out) {
   a += piece.begin.a, b += piece.begin.b, out += piece.offset;
-  const int64_t a_count = piece.a_count(), b_count = piece.b_count();
   if (intersect) {
-#pragma GCC unroll 4
-    for (int64_t k = 0; k < piece.size; ++k) out[k] = a[piece.a_map[k]];
-    return;
+    const auto ahead = [=](int64_t k) { __builtin_prefetch(a + piece.a_map[k] + kAhead); };
+    for_each_line(piece.size, ahead, [=](int64_t k) { out[k] = a[piece.a_map[k]]; });
+  } else {
+    spread(a, piece.a_map, piece.a_count(), out);
+    spread(b, piece.b_map, piece.b_count(), out);
   }
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < a_count; ++k) out[piece.a_map[k]] = a[k];
-#pragma GCC unroll 4
-  for (int64_t k = 0; k < b_count; ++k) out[piece.b_map[k]] = b[k];
 }
 
-// `width` is an integer, or the constant 1.
-template <class T, class Width>
-void combine(const Piece piece, bool intersect, Width width, const T* a, const T* b, T* out) {
-  a += piece.begin.a * width, b += piece.begin.b * width, out += piece.offset * width;
+template <class T>
+void combine_scalars(const Piece piece, bool intersect, const T* a, const T* b, T* out) {
+  const uint16_t *a_map = piece.a_map, *b_map = piece.b_map;
+  if (intersect) {
+    for (int64_t k = 0; k < piece.size; ++k) out[k] = mul(a[a_map[k]], b[b_map[k]]);
+    return;
+  }
+  std::fill_n(out, piece.size, T{});
+  spread(a, a_map, piece.a_count(), out);
+  for_each_line(
+      piece.b_count(), [=](int64_t k) { __builtin_prefetch(b + k + kAhead); },
+      [=](int64_t k) { out[b_map[k]] = add(out[b_map[k]], b[k]); });
+}
+
+template <class T>
+void combine_rows(const Piece piece, bool intersect, int64_t width, const T* a, const T* b,
+                  T* out) {
   if (intersect) {
     for (int64_t k = 0; k < piece.size; ++k) {
       const T *x = a + piece.a_map[k] * width, *y = b + piece.b_map[k] * width;
@@ -37,27 +58,29 @@ void combine(const Piece piece, bool intersect, Width width, const T* a, const T
     }
     return;
   }
-  std::fill_n(out, piece.size * width, T{});
-  for (int64_t k = 0; k < piece.a_count(); ++k) {
-    T* to = out + piece.a_map[k] * width;
-    for (int64_t c = 0; c < width; ++c) to[c] = a[k * width + c];
-  }
-  for (int64_t k = 0; k < piece.b_count(); ++k) {
-    T* to = out + piece.b_map[k] * width;
-    for (int64_t c = 0; c < width; ++c) to[c] = add(to[c], b[k * width + c]);
+  for (int64_t k = 0, i = 0, j = 0; k < piece.size; ++k, out += width) {
+    const bool in_a = i < piece.a_count() && piece.a_map[i] == k;
+    const bool in_b = j < piece.b_count() && piece.b_map[j] == k;
+    const T *x = a + i * width, *y = b + j * width;
+    if (in_a && in_b) {
+      for (int64_t c = 0; c < width; ++c) out[c] = add(x[c], y[c]);
+    } else {
+      std::copy_n(in_a ? x : y, width, out);
+    }
+    i += in_a, j += in_b;
   }
 }
 
 using Combine = void (*)(const Piece&, bool, int64_t, const void*, const void*, void*);
 
 template <class T>
-void combine_values(const Piece& piece, bool intersect, int64_t width, const void* a, const void* b,
-                    void* out) {
-  const auto run = [&](auto elements) {
-    combine(piece, intersect, elements, static_cast<const T*>(a), static_cast<const T*>(b),
-            static_cast<T*>(out));
-  };
-  width == 1 ? run(std::integral_constant<int64_t, 1>{}) : run(width);
+void combine(const Piece& piece, bool intersect, int64_t width, const void* a_values,
+             const void* b_values, void* values) {
+  const T* a = static_cast<const T*>(a_values) + piece.begin.a * width;
+  const T* b = static_cast<const T*>(b_values) + piece.begin.b * width;
+  T* out = static_cast<T*>(values) + piece.offset * width;
+  if (width == 1) return combine_scalars(piece, intersect, a, b, out);
+  combine_rows(piece, intersect, width, a, b, out);
 }
 
 void move_pattern(const Entries& a, const Entries& b, const Piece& piece, bool intersect,
@@ -97,7 +120,7 @@ std::optional<Merged> merge_canonical(const Sparse& a, const Sparse& b, bool int
   const Tensor values = new_tensor(a.values, with_tail({plan.size}, a.values));
 
   Combine combine_piece = nullptr;
-  dispatch_value(values, [&](auto tag) { combine_piece = combine_values<decltype(tag)>; });
+  dispatch_value(values, [&](auto tag) { combine_piece = combine<decltype(tag)>; });
   const int64_t width = entry_width(values);
   const void *a_values = a.values.const_data_ptr(), *b_values = b.values.const_data_ptr();
   void *to_pointers = pointers.mutable_data_ptr(), *to_indices = indices.mutable_data_ptr();

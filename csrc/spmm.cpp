@@ -66,9 +66,11 @@ bool multiply(const Rows<I>& matrix, const Tensor& values, const DenseRows& dens
                                  mutable_data<T>(out),
                                  worth_prefetching(matrix.cols, dense.stride, sizeof(T))};
     const int64_t grain = std::max<int64_t>(256, (1 << 20) / (dense.width * sizeof(T) + 64));
-    parallel_rows(matrix, grain, [&](int64_t first, int64_t last) {
-      if (in_order && !multiply_rows(matrix, whole, first, last)) in_order = false;
-    });
+    // A small product is worth sharing too, in tasks down to a quarter of the usual size.
+    parallel_rows(matrix, std::clamp((matrix.count + matrix.rows) / 4 + 1, grain / 4, grain),
+                  [&](int64_t first, int64_t last) {
+                    if (in_order && !multiply_rows(matrix, whole, first, last)) in_order = false;
+                  });
   });
   return in_order;
 }

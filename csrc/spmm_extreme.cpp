@@ -8,11 +8,23 @@ namespace sparsefix {
 namespace {
 
 constexpr int64_t kColumns = 64;  // compared at a time
-constexpr int64_t kFewColumns = 16;
-constexpr int64_t kAhead = 8;  // entries between a prefetch and its use
+constexpr int64_t kAhead = 8;     // entries between a prefetch and its use
 
 template <int64_t N>
 using Constant = std::integral_constant<int64_t, N>;
+
+// A loop that the compiler unrolls whole before it vectorises stays scalar, with branches.
+template <class Count, class F>
+void for_each_column(Count columns, F body) {
+  const int64_t stop = columns;
+  if constexpr (std::is_same_v<Count, Constant<4>>) {
+#pragma GCC unroll 1
+    for (int64_t c = 0; c < stop; ++c) body(c);
+  } else {
+#pragma GCC unroll 4
+    for (int64_t c = 0; c < stop; ++c) body(c);
+  }
+}
 
 // Consecutive rows, with their entries numbered from 0 and their indices checked.
 template <class T>
@@ -42,11 +54,10 @@ void reduce_columns(const Stretch<T> p, int64_t left, Count columns) {
     int64_t winners[kColumns];
     const C first_scale = convert<C>(p.values[begin]);
     const T* const first = p.dense + p.cols[begin] * p.stride + left;
-#pragma GCC unroll 4
-    for (int64_t c = 0, stop = columns; c < stop; ++c) {
+    for_each_column(columns, [&](int64_t c) {
       best[c] = mul(first_scale, convert<C>(first[c]));
       if constexpr (Positions) winners[c] = begin;
-    }
+    });
     for (int64_t e = begin + 1; e < end; ++e) {
       if (p.prefetch && e + kAhead < count) {
         const T* later = p.dense + p.cols[e + kAhead] * p.stride + left;
@@ -54,13 +65,12 @@ void reduce_columns(const Stretch<T> p, int64_t left, Count columns) {
       }
       const C scale = convert<C>(p.values[e]);
       const T* x = p.dense + p.cols[e] * p.stride + left;
-#pragma GCC unroll 4
-      for (int64_t c = 0, stop = columns; c < stop; ++c) {
+      for_each_column(columns, [&](int64_t c) {
         const C term = mul(scale, convert<C>(x[c]));
         const bool wins = beats<Minimum>(term, best[c]);
         best[c] = wins ? term : best[c];
         if constexpr (Positions) winners[c] = wins ? e : winners[c];
-      }
+      });
     }
     for (int64_t c = 0; c < columns; ++c) {
       if constexpr (Positions) {
@@ -72,19 +82,22 @@ void reduce_columns(const Stretch<T> p, int64_t left, Count columns) {
   }
 }
 
-template <bool Minimum, bool Positions, class T>
-void reduce_rows(const Stretch<T>& p) {
-  const auto reduce = [&](int64_t left, auto columns) {
-    vectorized_if<is_real_float<T>>([=] { reduce_columns<Minimum, Positions>(p, left, columns); });
+// Covers the columns from `left` on with spans of Columns, the last overlapping the one before it.
+// What is left of a wide row takes spans a quarter as long instead.
+template <bool Minimum, bool Positions, class T, int64_t Columns = kColumns>
+void reduce_rows(const Stretch<T>& p, int64_t left) {
+  const auto reduce = [&](int64_t from, auto columns) {
+    vectorized_if<is_real_float<T> && (Columns > 1)>(
+        [=] { reduce_columns<Minimum, Positions>(p, from, columns); });
   };
-  int64_t left = 0;
-  if constexpr (std::is_same_v<T, float>) {
-    for (; left + kColumns <= p.width; left += kColumns) reduce(left, Constant<kColumns>{});
-    for (; left < p.width && p.width >= kFewColumns; left += kFewColumns) {
-      reduce(std::min(left, p.width - kFewColumns), Constant<kFewColumns>{});
+  if constexpr (std::is_floating_point_v<T>) {
+    for (; p.width >= Columns && p.width - left > Columns / 4; left += Columns) {
+      reduce(std::min(left, p.width - Columns), Constant<Columns>{});
     }
+    if constexpr (Columns > 1) reduce_rows<Minimum, Positions, T, Columns / 4>(p, left);
+  } else {
+    for (; left < p.width; left += kColumns) reduce(left, std::min(kColumns, p.width - left));
   }
-  for (; left < p.width; left += kColumns) reduce(left, std::min(kColumns, p.width - left));
 }
 
 Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_in, Tensor dense_in,
@@ -118,7 +131,8 @@ Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_
             starts[row - first] = matrix.pointers[row] - begin;
           reduce({last - first, begin, starts.get(),
                   pattern.coordinate(1, begin, end, scratch.get()), scales + begin, rows,
-                  dense.stride, dense.width, results + first * row_bytes, prefetch});
+                  dense.stride, dense.width, results + first * row_bytes, prefetch},
+                 0);
         });
       });
     }
