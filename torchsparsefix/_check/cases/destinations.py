@@ -17,10 +17,12 @@ def add_into_offset_view(device: str) -> None:
 
 @fault("add(CSR, b, out=b) corrupts b", "`b` holds the sum", unsafe=True)
 def add_into_second_operand(device: str) -> None:
-    a, b, _ = matrices(device)
-    out = b.to_sparse_csr()
-    torch.add(a.to_sparse_csr(), out, out=out)
-    same(out, a + b)
+    for side in range(3, 24):  # whether the fault shows depends on the allocator
+        cells = torch.arange(side * side, device=device).view(side, side)
+        a, b = (cells % 5 == 1).float(), (cells % 3 == 0) * 2.0
+        out = b.to_sparse_csr()
+        torch.add(a.to_sparse_csr(), out, out=out)
+        same(out, a + b)
 
 
 @fault("COO.mul_(larger dense) changes its own shape", "An error, as for dense tensors")

@@ -12,7 +12,7 @@ fault = Group("Missing dtypes, layouts and shapes")
 _OR_OF_ANDS = "A Boolean OR of ANDs"
 
 
-@fault("Boolean to_dense and coalesce fail, as after torch.load", "Duplicates are ORed")
+@fault("Boolean COO fails in to_dense, coalesce or +", "Duplicates are ORed")
 def bool_to_dense(device: str) -> None:
     file = io.BytesIO()
     torch.save(coo([[2, 0, 2, 1]], tensor([1, 1, 1, 0], device, torch.bool), (4,)), file)
