@@ -2,8 +2,7 @@
 //
 // Both start from a canonical pattern, so every index is checked before the first write, and no two
 // threads meet at one position. _to_dense is linear in its result, _scatter_add in the values.
-#include <cstring>
-
+#include "pages.h"
 #include "primitives.h"
 
 namespace sparsefix {
@@ -30,6 +29,13 @@ int64_t first_entry_from(const Entries& pattern, int64_t key) {
     }
   }
   return low;
+}
+
+// Clears what lies in [begin, end) and outside `zero`.
+void clear(void* begin, void* end, ByteRange zero) {
+  char *const first = static_cast<char*>(begin), *const last = static_cast<char*>(end);
+  std::fill(first, std::clamp(zero.begin, first, last), char{});
+  std::fill(std::clamp(zero.end, first, last), last, char{});
 }
 
 // Calls body(to, from) on the offsets of every element of the entries [begin, end).
@@ -62,11 +68,12 @@ Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor val
     using T = decltype(tag);
     const T* source = data<T>(sparse.values);
     T* target = mutable_data<T>(out);
+    const ByteRange zero = zero_pages(target, positions * width * sizeof(T));
     const int64_t grain = items_per_task(kSpanBytes / sizeof(T), width);
     parallel_ranges(positions, grain, [&](int64_t first, int64_t last) {
       const int64_t begin = first_entry_from(pattern, first);
       const int64_t end = last < positions ? first_entry_from(pattern, last) : pattern.count;
-      std::memset(target + first * width, 0, (last - first) * width * sizeof(T));
+      clear(target + first * width, target + last * width, zero);
       for_each_element(pattern, begin, end, width,
                        [=](int64_t to, int64_t from) { target[to] = source[from]; });
     });

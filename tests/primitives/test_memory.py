@@ -1,4 +1,4 @@
-"""Calls leave nothing behind, whether they return or raise."""
+"""Calls leave nothing behind, whether they return or raise, and need no clean memory."""
 
 import contextlib
 import ctypes
@@ -7,7 +7,7 @@ import gc
 import pytest
 import torch
 
-from .samples import SAMPLES
+from .samples import SAMPLES, assert_same, computed, entries, expected, numbers, pattern
 
 CALLS = 2000
 
@@ -47,3 +47,20 @@ def test_nothing_leaks(name):
     before = heap_bytes()
     repeat(kernel, variants, CALLS)
     assert heap_bytes() - before < 16 * CALLS  # the smallest block has 32 bytes
+
+
+@pytest.fixture
+def dirty_heap():
+    """glibc fills every block that it hands out with a byte that is not zero."""
+    mallopt, perturb = getattr(ctypes.CDLL(None), "mallopt", None), -6
+    if mallopt is None or not mallopt(perturb, 0xAA):
+        pytest.skip("needs glibc's M_PERTURB")
+    yield
+    mallopt(perturb, 0)
+
+
+@pytest.mark.parametrize("count", [0, 3000])
+def test_a_large_dense_form_is_zero_wherever_nothing_is_stored(count, dirty_heap):
+    p = pattern("int64", (3001, 3003), count)  # large enough to take its zeros from the system
+    arguments = (*p, numbers(torch.float32, entries(p)))
+    assert_same(computed("_to_dense", arguments), expected("_to_dense", arguments), "36 MB")
