@@ -133,7 +133,7 @@ std::optional<Merged> merge_canonical(const Sparse& a, const Sparse& b, bool int
       combine_piece(piece, intersect, width, a_values, b_values, to_values);
     }
   });
-  return Merged{pointers, indices, values};
+  return Merged{values, pointers, indices};
 }
 
 Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,

@@ -164,7 +164,7 @@ class Product {
       fill(data<T>(a_values), data<T>(b_values), data<I>(pointers), mutable_data<I>(indices),
            mutable_data<T>(values));
     });
-    return {pointers, indices, values};
+    return {values, pointers, indices};
   }
 
  private:

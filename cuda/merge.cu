@@ -125,7 +125,7 @@ Triple merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor 
     using T = decltype(zero);
     combine(device, merged, data<T>(a.values), data<T>(b.values), intersect, values);
   });
-  return {out.pointers, out.indices, values};
+  return {values, out.pointers, out.indices};
 }
 
 }  // namespace

@@ -136,7 +136,7 @@ Triple spgemm(Tensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_value
       multiply(device, {a, b, packed(a_values), packed(b_values), rows_of(device, a),
                         count_products(device, a, b), verdicts[0].longest});
   const Arrays out = pattern_of(device, product.keys, a, {a.rows(), b.cols()});
-  return {out.pointers, out.indices, product.values};
+  return {product.values, out.pointers, out.indices};
 }
 
 }  // namespace

@@ -59,7 +59,7 @@ def test_long_sums_do_not_drift(dtype, run):
         "sparse dot": run("_sparse_dot", *one, *row, tenths, *row, ones[:, 0]),
     }
     exact = torch.tensor(tenths[0].item() * count, dtype=torch.complex128).real.to(dtype)
-    for label, (*_, total) in sums.items():
+    for label, (total, *_) in sums.items():
         assert ((total - exact).abs() <= 2e-6 * exact.abs()).all(), label
 
 

@@ -42,13 +42,13 @@ CASES = {
     "a union sums": (
         "_merge",
         (*A, *B, False),
-        [[0, 2, 3, 5], [0, 2, 0, 1, 2], [1, 12, 20, 3, 30]],
+        [[1, 12, 20, 3, 30], [0, 2, 3, 5], [0, 2, 0, 1, 2]],
     ),
-    "an intersection multiplies": ("_merge", (*A, *B, True), [[0, 1, 1, 1], [2], [20]]),
+    "an intersection multiplies": ("_merge", (*A, *B, True), [[20], [0, 1, 1, 1], [2]]),
     "a computed zero stays": (
         "_merge",
         (*A, *A[:3], -A[3], False),
-        [[0, 2, 2, 3], [0, 2, 1], [0] * 3],
+        [[0] * 3, [0, 2, 2, 3], [0, 2, 1]],
     ),
     "repeats sum into the dense form": ("_to_dense", MESSY, [[[1, 0, 2], [0, 0, 0], [0, 3, 0]]]),
     "alpha scales what is added": (
@@ -75,7 +75,7 @@ CASES = {
         [[[1]]],
     ),
     "sampling keeps the order": ("_sddmm", (*MESSY[:3], X, X), [[26, -1, 2, -1]]),
-    "a sparse product": ("_spgemm", (*A, *B), [[0, 1, 1, 2], [2, 0], [70, 60]]),
+    "a sparse product": ("_spgemm", (*A, *B), [[70, 60], [0, 1, 1, 2], [2, 0]]),
     "dots of sparse rows": ("_sparse_dot", (*A[:3], *A, *B), [[20, 60, 0]]),
 }
 

@@ -30,7 +30,7 @@ def padded(parts: Parts) -> Parts:
     keys = wanted + torch.searchsorted(free_before, wanted, right=True) - starts[batch]
     extra = compress(keys // shape[1], shape[0]), keys % shape[1]
     zeros = parts.values.new_zeros(keys.shape[0], *parts.values.shape[1:])
-    *arrays, values = calls.merge(
+    values, *arrays = calls.merge(
         *parts.pattern, parts.values, *(x.to(indices.dtype) for x in extra), shape, zeros, False
     )
     return Parts(parts.layout, parts.shape, parts.pattern.like(*arrays), values, True)

@@ -53,7 +53,7 @@ def _merge(
     pointers: Tensor | None, indices: Tensor, shape: Shape, values: Tensor, *rest: Any
 ) -> tuple[Tensor, ...]:
     count = _unknown_size()
-    return *_pattern(pointers, indices, count), values.new_empty(count, *values.shape[1:])
+    return values.new_empty(count, *values.shape[1:]), *_pattern(pointers, indices, count)
 
 
 _spgemm = _merge

@@ -41,7 +41,7 @@ def differentiable(name: str) -> Callable[..., Any]:
         with _below_autograd():
             output = primitive._op(*args)
         # Of the results only a returned pattern is kept, so the values may be changed in place.
-        pattern = output[:-1] if isinstance(output, tuple) else ()
+        pattern = output[1:] if isinstance(output, tuple) else ()
         ctx.save_for_backward(*[args[slot] for slot in tensor_slots], *pattern)
         ctx.set_materialize_grads(False)
         ctx.constants = constants = list(args)
@@ -54,7 +54,7 @@ def differentiable(name: str) -> Callable[..., Any]:
         for slot, tensor in zip(tensor_slots, saved, strict=False):
             args[slot] = tensor
         pattern = saved[len(tensor_slots) :]
-        grad = grads[-1]
+        grad = grads[0]
         found = {} if grad is None else FORMULAS[name](args, pattern, ctx.needs_input_grad, grad)
         return tuple(map(found.get, range(len(args))))
 

@@ -133,7 +133,7 @@ def _merge(
     b_keys, b_values = _summed(b_pointers, b_indices, b_shape, b_values)
     keys = a_keys[_find(b_keys, a_keys) >= 0] if intersect else torch.cat([a_keys, b_keys]).unique()
     a, b = _gather(a_values, _find(a_keys, keys)), _gather(b_values, _find(b_keys, keys))
-    return *_pattern(keys, a_pointers, a_shape), a * b if intersect else a + b
+    return a * b if intersect else a + b, *_pattern(keys, a_pointers, a_shape)
 
 
 def _to_dense(pointers: Tensor | None, indices: Tensor, shape: Shape, values: Tensor) -> Tensor:
@@ -144,7 +144,12 @@ def _to_dense(pointers: Tensor | None, indices: Tensor, shape: Shape, values: Te
 
 
 def _scatter_add(
-    out: Tensor, pointers: Tensor | None, indices: Tensor, shape: Shape, values: Tensor, alpha: float
+    out: Tensor,
+    pointers: Tensor | None,
+    indices: Tensor,
+    shape: Shape,
+    values: Tensor,
+    alpha: float,
 ) -> None:
     """``out += alpha * _to_dense(...)`` for a contiguous `out`, which a failure leaves unchanged.
 
@@ -234,7 +239,7 @@ def _spgemm(
     keys, slots = (rows[left] * b_shape[1] + cols[right]).unique(return_inverse=True)
     terms = _wide(a_values[left]) * _wide(b_values[right])
     values = _sum_at(slots, terms, keys.shape[0], a_values.dtype)
-    return *_pattern(keys, a_pointers, (a_shape[0], b_shape[1])), values
+    return values, *_pattern(keys, a_pointers, (a_shape[0], b_shape[1]))
 
 
 def _sparse_dot(
@@ -250,7 +255,7 @@ def _sparse_dot(
     b_shape: Shape,
     b_values: Tensor,
 ) -> Tensor:
-    """``a[i] . b[j]`` for each entry ``(i, j)``, over the columns that both canonical rows store."""
+    """``a[i] . b[j]`` for each entry ``(i, j)``, over the columns both canonical rows store."""
     rows, cols = _coordinates(pointers, indices, shape)
     _, inner = _coordinates(a_pointers, a_indices, a_shape)
     entry, left = ranges(a_pointers.long()[rows], a_pointers.diff().long()[rows])

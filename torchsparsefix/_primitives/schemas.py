@@ -10,7 +10,8 @@ A pattern is *canonical* when its entries are in strictly increasing row-major o
 primitive says otherwise it takes any valid pattern, with any strides, and raises on an invalid one.
 Patterns given together share their form and index dtype, and so does a returned pattern; returned
 coordinates come with an empty ``pointers``. Values have one leading dimension of entries and share
-one dtype. ``reference.py`` defines what each primitive computes.
+one dtype. Returned values come before their pattern, since ``torch.library.opcheck`` needs a
+floating-point result first. ``reference.py`` defines what each primitive computes.
 """
 
 import torch

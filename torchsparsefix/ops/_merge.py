@@ -17,5 +17,5 @@ def is_alike(a: Parts, b: Parts) -> bool:
 
 
 def merged(a: Parts, b: Parts, *, intersect: bool) -> Parts:
-    pointers, indices, values = calls.merge(*a.pattern, a.values, *b.pattern, b.values, intersect)
+    values, pointers, indices = calls.merge(*a.pattern, a.values, *b.pattern, b.values, intersect)
     return Parts(a.layout, a.shape, a.pattern.like(pointers, indices), values, True)

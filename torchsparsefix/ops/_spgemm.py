@@ -31,7 +31,7 @@ def _product(a: Parts, b: Parts) -> Parts:
 def _row_product(a: Parts, b: Parts) -> Parts:
     index_dtype = torch.promote_types(a.pattern.indices.dtype, b.pattern.indices.dtype)
     a, b = (convert(x, Format(CSR, index_dtype=index_dtype)).canonical() for x in (a, b))
-    pointers, indices, values = calls.spgemm(*a.pattern, a.values, *b.pattern, b.values)
+    values, pointers, indices = calls.spgemm(*a.pattern, a.values, *b.pattern, b.values)
     shape = (a.shape[0], b.shape[1])
     return Parts(CSR, shape, Pattern(pointers, indices, shape), values, True)
 
