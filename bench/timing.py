@@ -22,6 +22,7 @@ from .results import COPY, OURS, Timing
 
 # Longer than idle OpenMP threads spin before they sleep.
 _SETTLE_SECONDS = 0.012
+_PROMPT_SECONDS, _PATIENCE_SECONDS = 0.0005, 0.3
 _LEAST_ROUNDS = 3
 MOST_SPREAD = 3
 
@@ -94,9 +95,24 @@ def _settle() -> None:
         pass
 
 
-def _turn(contender: Contender, seconds: float, device: str) -> list[float]:
+def _wake(threads: int) -> None:
+    """Runs small parallel regions until several in a row are prompt, or patience runs out.
+
+    A thread can wake on a core that another is spinning on. Until the system moves it, every
+    parallel region takes a whole time slice.
+    """
+    work, prompt = torch.empty(threads << 15), 0
+    end = time.perf_counter() + _PATIENCE_SECONDS
+    while prompt < 5 and (start := time.perf_counter()) < end:
+        work.fill_(1)
+        prompt = prompt + 1 if time.perf_counter() - start < _PROMPT_SECONDS else 0
+
+
+def _turn(contender: Contender, seconds: float, threads: int, device: str) -> list[float]:
     """The times of successive calls, each with the release of its result."""
     with contender.context():
+        if threads > 1 and (contender.thread_pool, device) == ("torch", "cpu"):
+            _wake(threads)
         ticks = [clock(device)]
         while len(ticks) == 1 or (
             ticks[-1] - ticks[0] < seconds and len(ticks) <= contender.calls_per_turn
@@ -156,7 +172,7 @@ def _rounds(
                 if contender.thread_pool != thread_pool and threads > 1:
                     _settle()
                 thread_pool = contender.thread_pool
-                taken.append(_turn(contender, effort.turn, device))
+                taken.append(_turn(contender, effort.turn, threads, device))
     finally:
         gc.enable()
     return turns
