@@ -24,6 +24,7 @@ from .results import COPY, OURS, Timing
 _SETTLE_SECONDS = 0.012
 _PROMPT_SECONDS, _PATIENCE_SECONDS = 0.0005, 0.3
 _LEAST_ROUNDS = 3
+_GROWTH_PAGES, _MOST_WARM_UPS = 128, 12
 MOST_SPREAD = 3
 
 
@@ -108,18 +109,35 @@ def _wake(threads: int) -> None:
         prompt = prompt + 1 if time.perf_counter() - start < _PROMPT_SECONDS else 0
 
 
+def _resident_pages() -> int:
+    with contextlib.suppress(OSError), open("/proc/self/statm") as file:
+        return int(file.read().split()[1])
+    return 0
+
+
 def _turn(contender: Contender, seconds: float, threads: int, device: str) -> list[float]:
-    """The times of successive calls, each with the release of its result."""
+    """The times of successive calls, each with the release of its result.
+
+    After a change of contender, malloc can put a dozen results in fresh memory before it reuses any.
+    That is no part of a steady loop, so a call that leaves the process larger does not count.
+    """
     with contender.context():
         if threads > 1 and (contender.thread_pool, device) == ("torch", "cpu"):
             _wake(threads)
-        ticks = [clock(device)]
-        while len(ticks) == 1 or (
-            ticks[-1] - ticks[0] < seconds and len(ticks) <= contender.calls_per_turn
-        ):
+        times: list[float] = []
+        spent, calls, warm_ups, resident = 0.0, 0, 0, _resident_pages()
+        while not times or (spent < seconds and calls < contender.calls_per_turn):
+            start = clock(device)
             contender.call()
-            ticks.append(clock(device))
-    return [end - start for start, end in zip(ticks, ticks[1:], strict=False)]
+            taken, calls = clock(device) - start, calls + 1
+            if taken > _PROMPT_SECONDS and calls < contender.calls_per_turn:
+                before, resident = resident, _resident_pages()
+                if resident - before > _GROWTH_PAGES and warm_ups < _MOST_WARM_UPS:
+                    warm_ups += 1
+                    continue
+            times.append(taken)
+            spent += taken
+    return times
 
 
 def _check(case: Case, timing: Timing, device: str) -> Iterator[Contender]:

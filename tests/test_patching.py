@@ -137,6 +137,13 @@ def test_checkpointing(reentrant):
     assert_close((values.grad, x.grad), torch.autograd.grad(layer(values, x), (values, x)))
 
 
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_checkpointing_with_the_mode_inside(reentrant):
+    weight, x = torch.eye(3).to_sparse_csr().requires_grad_(), torch.ones(3, 2, requires_grad=True)
+    checkpoint(sparse_mode()(lambda x: weight @ x), x, use_reentrant=reentrant).sum().backward()
+    assert weight.grad.values().tolist() == [2, 2, 2]
+
+
 @pytest.mark.parametrize("function", [mixed, sparse_mode()(mixed), ops.spmm])
 def test_compile_breaks_its_graph_around_sparse_calls(function):
     a, x = torch.eye(3).to_sparse_csr(), torch.randn(3, 2, requires_grad=True)

@@ -12,7 +12,7 @@ from torch.overrides import TorchFunctionMode
 
 from ._layouts.parts import Unsupported, is_sparse
 from .ops import _add, _matmul, _mul, _to_dense
-from .ops._operands import Number, autocast_dtype, hide_from_compiler, operator
+from .ops._operands import Number, autocast_dtype, coefficient, hide_from_compiler, operator, plain
 
 Operand = Tensor | Number
 
@@ -134,14 +134,19 @@ class _SparseMode(TorchFunctionMode):
 def _dispatch(
     func: Any, signature: inspect.Signature, ours: Any, args: Any, kwargs: dict[str, Any]
 ) -> Any:
-    given = {name: value for name, value in kwargs.items() if not (name == "out" and value is None)}
     try:
-        bound = signature.bind(*args, **given)
+        operands = [plain(x) for x in args]
+        given = {
+            name: coefficient(x) if name in ("alpha", "beta") else plain(x)
+            for name, x in kwargs.items()
+            if name != "out" or x is not None
+        }
+        bound = signature.bind(*operands, **given)
     except TypeError:  # `out=`, or a legacy signature
         return func(*args, **kwargs)
     if all(x is None or isinstance(x, Operand | torch.dtype) for x in bound.arguments.values()):
         with contextlib.suppress(Unsupported):
-            return ours(*args, **given)
+            return ours(*operands, **given)
     return func(*args, **kwargs)
 
 

@@ -272,3 +272,20 @@ def test_forward_mode_is_right_or_raises():
         for product in (ops.spmm, torch.sparse.mm, by_pairs):
             with pytest.raises(NotImplementedError, match="forward"):
                 product(a, x)
+
+
+@pytest.mark.parametrize("layout", [COO, CSR], ids=str)
+def test_gradcheck_takes_a_sparse_input(layout):
+    a = torch.eye(3).double().to_sparse(layout=layout).requires_grad_()
+    for function in (lambda a: torch.sparse.mm(a, torch.ones(3, 2).double()), ops.to_dense):
+        assert gradcheck(function, a, masked=True)
+
+
+def test_numpy_and_tensor_coefficients_keep_the_gradient_sparse():
+    numpy, x = pytest.importorskip("numpy"), torch.ones(2, 2)
+    for two in (numpy.float32(2), numpy.int64(2), torch.tensor(2.0)):
+        a = torch.eye(2).to_sparse_csr().requires_grad_()
+        with sparse_mode():
+            torch.addmm(x, a * two, x, alpha=two).sum().backward()
+        ops.add(x, a, alpha=two).sum().backward()
+        assert a.grad.values().tolist() == [10, 10]

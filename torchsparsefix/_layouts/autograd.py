@@ -20,6 +20,7 @@ from .sampling import sample_dense, sample_sparse
 
 def _save(ctx: Any, parts: Parts) -> None:
     ctx.save_for_backward(*parts.pattern[:2])
+    ctx.set_materialize_grads(False)
     ctx.description = parts.layout, parts.shape, parts.pattern.shape, parts.is_canonical
     ctx.values_shape = parts.values.shape
 
@@ -38,7 +39,9 @@ class _Unwrap(torch.autograd.Function):
         return parts.values.detach()
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if grad is None:
+            return None, None, None
         parts = _saved(ctx, grad).validated()
         if parts.is_canonical:
             return wrap(parts.with_values(grad.contiguous()).with_own_pattern()), None, None
@@ -69,7 +72,9 @@ class _Wrap(torch.autograd.Function):
         return put_together(parts.with_values(values.detach()).with_own_pattern())
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
         outline = torch.empty((), dtype=grad.dtype, device=grad.device).expand(ctx.values_shape)
         return _gradient_of_values(grad, _saved(ctx, outline)), None
 
@@ -79,12 +84,15 @@ class _Construct(torch.autograd.Function):
     def forward(ctx: Any, values: Tensor, constructor: Callable[[], Tensor]) -> Tensor:
         tensor = constructor()
         ctx.save_for_backward(tensor)
+        ctx.set_materialize_grads(False)
         ctx.values_shape = values.shape
         ctx.source_values = None if tensor.layout is COO else values
         return tensor
 
     @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
+        if grad is None:
+            return None, None
         parts = take_apart(ctx.saved_tensors[0])
         return _gradient_of_values(grad, parts).reshape(ctx.values_shape), None
 

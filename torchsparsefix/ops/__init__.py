@@ -28,7 +28,7 @@ def add(a: _Tensor | _Number, b: _Tensor | _Number, *, alpha: _Number = 1) -> _T
     >>> ops.add(a, a.t(), alpha=10).values()
     tensor([11, 22])
     """
-    return _add.add(a, b, alpha)
+    return _add.add(_operands.plain(a), _operands.plain(b), _operands.coefficient(alpha))
 
 
 @_operands.operator
@@ -39,7 +39,7 @@ def mul(a: _Tensor | _Number, b: _Tensor | _Number) -> _Tensor:
     >>> ops.mul(a, torch.tensor([[10], [100]])).values()
     tensor([ 10, 300, 200])
     """
-    return _mul.mul(a, b)
+    return _mul.mul(_operands.plain(a), _operands.plain(b))
 
 
 @_operands.operator

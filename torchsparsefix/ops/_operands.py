@@ -71,6 +71,20 @@ def operator(function: Callable[P, R], name: str | None = None) -> Callable[P, R
     return run
 
 
+def plain(value: Any) -> Any:
+    """A NumPy scalar as the Python number that PyTorch takes it for. Anything else as it is."""
+    return value.item() if type(value).__module__ == "numpy" and value.shape == () else value
+
+
+def coefficient(value: Any) -> Number:
+    """PyTorch takes a one-element tensor for `alpha` or `beta` too, but gives it no gradient."""
+    if isinstance(value, Tensor) and not value.requires_grad:
+        return value.item()
+    if not isinstance(value := plain(value), Number):
+        raise TypeError(f"alpha and beta must be numbers, not {type(value).__name__}")
+    return value
+
+
 def require_tensors(**arguments: object) -> None:
     for name, value in arguments.items():
         if not isinstance(value, Tensor):
