@@ -118,7 +118,7 @@ def _resident_pages() -> int:
 def _turn(contender: Contender, seconds: float, threads: int, device: str) -> list[float]:
     """The times of successive calls, each with the release of its result.
 
-    After a change of contender, malloc can put a dozen results in fresh memory before it reuses any.
+    After a change of contender, malloc can put a dozen results in fresh memory before reusing any.
     That is no part of a steady loop, so a call that leaves the process larger does not count.
     """
     with contender.context():

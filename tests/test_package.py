@@ -56,9 +56,9 @@ def test_libraries_use_only_stable_symbols():
     for library in libraries:
         command = ["nm", "--dynamic", "--undefined-only", "--demangle", library]
         lines = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-        # Versioned symbols are the C, C++ and CUDA runtimes', and weak ones are optional.
+        # Versioned and std:: symbols are the C, C++ and CUDA runtimes', and weak ones are optional.
         needed = [line.split(None, 1)[1] for line in lines.splitlines() if " U " in line]
-        needed = [symbol for symbol in needed if "@" not in symbol]
+        needed = [symbol for symbol in needed if not re.search("@|^std::", symbol)]
         assert "aoti_torch_empty_strided" in needed
         assert not [symbol for symbol in needed if not re.fullmatch(r"(aoti_)?torch_\w+", symbol)]
 

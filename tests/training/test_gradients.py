@@ -37,7 +37,7 @@ def rebuilt(tensor, values):
 
 
 def check_derivatives(function, *operands):
-    """Sparse operands are rebuilt from random, strided values, so the constructors are tested too."""
+    """Sparse operands are rebuilt from random, strided values, which tests the constructors."""
 
     def run(*inputs):
         tensors = (

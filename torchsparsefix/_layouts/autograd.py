@@ -59,7 +59,7 @@ def _gradient_of_values(grad: Tensor, parts: Parts) -> Tensor:
     if grad.layout in SPARSE:
         return sample_sparse(unwrap(grad), parts)
     found = sample_dense(grad, parts.validated())
-    if torch._C._is_alias_of(found, grad):
+    if found.untyped_storage().data_ptr() == grad.untyped_storage().data_ptr():
         return calls.packed_copy(found.expand(parts.values.shape))
     return found
 
