@@ -19,6 +19,9 @@ ByteRange zero_pages(void* block, size_t bytes) {
     const size_t skipped = -reinterpret_cast<uintptr_t>(first) & (page - 1);
     const size_t length = (bytes - skipped) & ~(page - 1);
     char* const begin = first + skipped;
+    unsigned char state = 0;
+    const bool recycled = mincore(begin + (length / 2 & ~(page - 1)), page, &state) || (state & 1);
+    if (recycled) return {first + bytes, first + bytes};  // clearing beats faulting pages in again
     // MADV_DONTNEED gives zeros in private anonymous memory, and MADV_FREE refuses any other kind.
     // The witness exposes an emulator that reports success and does nothing.
     volatile char* const witness = begin;

@@ -112,7 +112,7 @@ def _routes() -> dict[Callable[..., Any], tuple[inspect.Signature, Callable[...,
     routes = {}
     for function, names in _SPELLINGS.items():
         route = inspect.signature(function), operator(function, names[0].strip("_"))
-        for owner in (torch, Tensor, torch.nn.functional):
+        for owner in (torch, Tensor, torch.nn.functional, torch.linalg):
             routes.update({getattr(owner, name): route for name in names if hasattr(owner, name)})
     return routes
 

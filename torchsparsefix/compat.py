@@ -10,6 +10,7 @@ from ._layouts.elements import elements as _elements
 from ._layouts.parts import from_coordinates as _from_coordinates
 from ._primitives import calls as _calls
 from ._primitives.faults import coordinate_fault as _coordinate_fault
+from ._primitives.recording import with_dense_gradient as _with_dense_gradient
 from .ops._operands import common_dtype as _common_dtype
 from .ops._spgemm import sparse_sparse as _sparse_sparse
 
@@ -63,7 +64,10 @@ def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Te
         value = _calls.segment_sum(value, order, offsets).to(dtype)
     columns = matrix.to(dtype).movedim(-2, 0)
     out = _calls.spmm(None, index, (m, n), value, columns.flatten(1), False)
-    return out.view(m, *columns.shape[1:]).movedim(0, -2).contiguous()
+    if matrix.dim() == 2:
+        return out
+    out = out.view(m, *columns.shape[1:]).movedim(0, -2).contiguous()
+    return out if _torch.compiler.is_compiling() else _with_dense_gradient(out)
 
 
 def spspmm(

@@ -131,8 +131,9 @@ def test_conversion(source, device):
             )
 
         if target.layout is not source.layout:
-            a = operand(rng, source, SHAPE, torch.float64, device, pattern)
-            check_derivatives(convert_and_multiply, a, a.to_dense())
+            for dtype in (torch.float64, torch.complex128):
+                a = operand(rng, source, SHAPE, dtype, device, pattern)
+                check_derivatives(convert_and_multiply, a, a.to_dense())
 
 
 MODE_CALLS = {
@@ -144,6 +145,7 @@ MODE_CALLS = {
     "* vector": lambda a, b, x: x[0] * a * 2,
     "@": lambda a, b, x: a @ b @ x,
     "@ batch": lambda a, b, x: torch.matmul(a, other=x.expand(2, 6, 6)),
+    "linalg.matmul": lambda a, b, x: torch.linalg.matmul(a, x),
     "dense @": lambda a, b, x: x @ a,
     "mm": lambda a, b, x: a.t().mm(x),
     "mv": lambda a, b, x: torch.mv(a, x[0]),
@@ -289,3 +291,37 @@ def test_numpy_and_tensor_coefficients_keep_the_gradient_sparse():
             torch.addmm(x, a * two, x, alpha=two).sum().backward()
         ops.add(x, a, alpha=two).sum().backward()
         assert a.grad.values().tolist() == [10, 10]
+
+
+DENSE_RESULTS = {
+    "sum": torch.sparse.mm,
+    "mean": lambda a, x: torch.sparse.mm(a, x, "mean"),
+    "amax": lambda a, x: torch.sparse.mm(a, x, "amax"),
+    "reversed": lambda a, x: torch.sparse.mm(x, a),
+    "addmm": lambda a, x: torch.sparse.addmm(x, a, x, alpha=2),
+    "add": ops.add,
+    "to_dense": lambda a, x: ops.mul(a, x).to_dense(),
+}
+
+
+@pytest.mark.parametrize("form", PLAIN_FORMS[:4], ids=str)
+@pytest.mark.parametrize("name", DENSE_RESULTS)
+def test_dense_result_takes_a_sparse_gradient(name, form, device):
+    a = operand(seeded(form), form, SHAPE, torch.float64, device, "sorted").requires_grad_()
+    x = torch.randn(SHAPE, dtype=torch.float64, device=device, requires_grad=True)
+    ids, grads = torch.tensor([4, 0, 4], device=device), []
+    for sparse in (True, False):
+        loss = F.embedding(ids, DENSE_RESULTS[name](a, x), sparse=sparse).square().sum()
+        grads.append(torch.autograd.grad(loss, (a, x)))
+    torch.testing.assert_close(*grads)
+
+
+def test_expanded_tensor_needs_no_gradient_of_its_own_size(device):
+    side = 1_000_000
+    w = torch.tensor([1.0, 2.0], device=device, requires_grad=True)
+    a = torch.sparse_coo_tensor(torch.tensor([[0, 7], [3, 7]], device=device), w, (side, side))
+    (grad,) = torch.autograd.grad(ops.mul(a, 2).sum() ** 2, w, create_graph=True)
+    assert torch.autograd.grad(grad.sum(), w)[0].tolist() == [16, 16]
+    scale = torch.ones(side, device=device, requires_grad=True)
+    ops.mul(a.detach(), scale[:, None].expand(side, side)).sum().backward()
+    assert scale.grad[:8].tolist() == [1, 0, 0, 0, 0, 0, 0, 2]

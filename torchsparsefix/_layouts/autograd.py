@@ -59,7 +59,8 @@ def _gradient_of_values(grad: Tensor, parts: Parts) -> Tensor:
     if grad.layout in SPARSE:
         return sample_sparse(unwrap(grad), parts)
     found = sample_dense(grad, parts.validated())
-    if found.untyped_storage().data_ptr() == grad.untyped_storage().data_ptr():
+    is_view = found.untyped_storage().data_ptr() == grad.untyped_storage().data_ptr()
+    if is_view or found.shape != parts.values.shape:
         return calls.packed_copy(found.expand(parts.values.shape))
     return found
 

@@ -13,8 +13,29 @@ from .elements import elements, with_dims
 from .parts import CSR, Parts
 
 
+# Up to this many elements, an expanded tensor may as well have a gradient of its own.
+_SMALL = 1 << 22
+
+
+def _unexpanded(dense: Tensor) -> Tensor:
+    """An expanded view, taken again from its base with size 1 where it repeats.
+
+    Its gradient then has the base's size. The gradient of `sum` is such a view.
+    """
+    base, node = dense._base, dense.grad_fn
+    if base is None or node is None or node.name() != "ExpandBackward0" or dense.retains_grad:
+        return dense
+    bits = [(x.dtype, x.is_conj(), x.is_neg(), x.requires_grad) for x in (base, dense)]
+    if bits[0] != bits[1]:
+        return dense
+    sizes = [size if step else 1 for size, step in zip(dense.shape, dense.stride(), strict=True)]
+    return base.as_strided(sizes, dense.stride(), dense.storage_offset())
+
+
 def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
     """A tensor that broadcasts with `parts.values`. `dense` broadcasts to the parts' shape."""
+    if dense.numel() > _SMALL and is_tracked(dense):
+        dense = _unexpanded(dense)
     dense = dense[(None,) * (len(parts.shape) - dense.dim())]
     sparse_dim = dense.dim() - parts.dense_dim
     varying = [dim for dim in range(sparse_dim) if dense.shape[dim] != 1]

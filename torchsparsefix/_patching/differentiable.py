@@ -9,7 +9,7 @@ from torch._C import DispatchKey
 
 from .._layouts.autograd import construct
 from .._layouts.parts import COO, DTYPES, SPARSE, Unsupported, take_apart
-from .._primitives.recording import is_tracked
+from .._primitives.recording import is_tracked, with_dense_gradient
 from ..ops import _coalesce, _to_dense
 from ..ops._matmul import addmm, matmul, require_dims
 from ..ops._operands import Number, autocast_dtype, has_tangent, without_autograd
@@ -18,7 +18,7 @@ from .table import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, override
 _BOTH = AUTOGRAD_KEYS + SPARSE_KEYS
 
 
-def _require_plain(*tensors: Tensor) -> None:
+def require_plain(*tensors: Tensor) -> None:
     """Subclasses, modes, function transforms and forward derivatives need PyTorch's formulas."""
     if (
         torch._C._len_torch_dispatch_stack()
@@ -32,7 +32,7 @@ def _require_plain(*tensors: Tensor) -> None:
 
 
 def _run(function: Callable[..., Tensor], tensors: tuple[Tensor, ...], *rest: Any) -> Tensor:
-    _require_plain(*tensors)
+    require_plain(*tensors)
     sparse = tracked = False
     for tensor in tensors:
         sparse = sparse or tensor.layout in SPARSE
@@ -40,7 +40,7 @@ def _run(function: Callable[..., Tensor], tensors: tuple[Tensor, ...], *rest: An
     if not sparse:
         raise Unsupported
     if tracked:
-        return function(*tensors, *rest)
+        return with_dense_gradient(function(*tensors, *rest))
     with without_autograd():
         return function(*tensors, *rest)
 
@@ -89,7 +89,7 @@ def coalesce(a: Tensor) -> Tensor:
     """Returns `a` itself only once it is seen to be canonical, whatever its flag says."""
     if a.layout not in SPARSE:
         raise Unsupported
-    _require_plain(a)
+    require_plain(a)
     if a.layout is not COO or a.is_coalesced():
         with without_autograd():
             if take_apart(a).validated().is_canonical:
@@ -102,7 +102,7 @@ def coalesce(a: Tensor) -> Tensor:
 def _construct(stock: Callable[[], Tensor], values: Tensor) -> Tensor:
     if not is_tracked(values) or values.dtype not in DTYPES:
         return stock()
-    _require_plain(values)
+    require_plain(values)
     return construct(values, stock)
 
 

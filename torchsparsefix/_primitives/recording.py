@@ -30,6 +30,29 @@ def is_tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled() and not _is_excluded(_AUTOGRAD)
 
 
+class _DenseGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, tensor: Tensor) -> Tensor:
+        return tensor.detach()
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return grad.to_dense()
+
+
+def with_dense_gradient(result: Any) -> Any:
+    """A dense result may be handed a sparse gradient, as by an embedding lookup in it.
+
+    A primitive sees to that itself; the dense calls that may follow one do not.
+    """
+    if not isinstance(result, Tensor) or result.layout is not torch.strided:
+        return result
+    node = result.grad_fn
+    if node is None or type(node).__name__.startswith("Sparsefix"):
+        return result
+    return _DenseGradient.apply(result)
+
+
 def differentiable(name: str) -> Callable[..., Any]:
     """Registers the primitive's autograd kernel, and returns the quickest way to call it."""
     primitive = getattr(torch.ops.sparsefix, name).default
@@ -55,6 +78,8 @@ def differentiable(name: str) -> Callable[..., Any]:
             args[slot] = tensor
         pattern = saved[len(tensor_slots) :]
         grad = grads[0]
+        if grad is not None and grad.layout is not torch.strided:
+            grad = grad.to_dense()
         found = {} if grad is None else FORMULAS[name](args, pattern, ctx.needs_input_grad, grad)
         return tuple(map(found.get, range(len(args))))
 

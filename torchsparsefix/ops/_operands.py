@@ -12,7 +12,7 @@ from torch.autograd import forward_ad
 
 from .._layouts.diagnose import raise_if_invalid
 from .._layouts.parts import COO, DTYPES, Format, Parts, Unsupported, is_sparse
-from .._primitives.recording import is_tracked
+from .._primitives.recording import is_tracked, with_dense_gradient
 
 Number = bool | int | float | complex
 P = ParamSpec("P")
@@ -61,7 +61,8 @@ def operator(function: Callable[P, R], name: str | None = None) -> Callable[P, R
         try:
             for value in values:
                 if isinstance(value, Tensor) and is_tracked(value):
-                    return function(*args, **kwargs)
+                    result = function(*args, **kwargs)
+                    return result if result is value else with_dense_gradient(result)
             with without_autograd():
                 return function(*args, **kwargs)
         except (RuntimeError, IndexError):
