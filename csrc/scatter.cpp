@@ -31,11 +31,24 @@ int64_t first_entry_from(const Entries& pattern, int64_t key) {
   return low;
 }
 
+// Plain stores, since memset turns to string instructions, which are slower within the cache.
+void clear(char* begin, char* end) {
+  vectorized([=] {
+    using Line = char __attribute__((vector_size(64), aligned(1), may_alias));
+    Line zeros{};
+    asm("" : "+m"(zeros));  // or the compiler would make a memset of the loop
+    const Line line = zeros;
+    char* at = begin;
+    for (; end - at >= 64; at += 64) *reinterpret_cast<Line*>(at) = line;
+    std::fill(at, end, char{});
+  });
+}
+
 // Clears what lies in [begin, end) and outside `zero`.
 void clear(void* begin, void* end, ByteRange zero) {
   char *const first = static_cast<char*>(begin), *const last = static_cast<char*>(end);
-  std::fill(first, std::clamp(zero.begin, first, last), char{});
-  std::fill(std::clamp(zero.end, first, last), last, char{});
+  clear(first, std::clamp(zero.begin, first, last));
+  clear(std::clamp(zero.end, first, last), last);
 }
 
 // Calls body(to, from) on the offsets of every element of the entries [begin, end).

@@ -125,6 +125,15 @@ def test_grad_modes(context, form, device):
         assert_equal(a.detach().clone().add_(a.detach()).mul_(2), 4 * sample.dense)
 
 
+def test_indices_from_inference_mode_can_be_trained_on():
+    with torch.inference_mode():
+        edges = torch.tensor([[0, 1], [1, 0]])
+    weights = torch.ones(2, requires_grad=True)
+    a = torch.sparse_coo_tensor(edges, weights, (2, 2))
+    torch.sparse.mm(a, torch.ones(2, 3)).sum().backward()
+    assert weights.grad.tolist() == [3, 3]
+
+
 @pytest.mark.parametrize("reentrant", [False, True])
 def test_checkpointing(reentrant):
     values, x = torch.randn(3, requires_grad=True), torch.randn(3, 2, requires_grad=True)
@@ -169,6 +178,8 @@ def test_torchscript():
     for module in (torch.jit.script(mixed), torch.jit.trace(mixed, (a, x), check_trace=False)):
         for _ in range(3):
             assert_close(module(a.t() * 2, x), mixed(a.t() * 2, x))
+    traced = torch.jit.trace(lambda a, x: torch.ops.sparsefix.spmm(a, x), (a, x), check_trace=False)
+    assert_close(traced(a * 2, x), 2 * x)
     assert torch.jit.script(plain_sum)(a.bool(), a.bool().to_sparse_csr()).dtype is torch.bool
 
 

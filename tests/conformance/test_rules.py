@@ -247,3 +247,17 @@ def test_ten_thousand_calls_leave_memory_flat(layout):
         for _ in range(10_000):
             call()
         assert resident() - before < 10_000 * 24  # less than the smallest allocation a call
+
+
+def test_scalars_are_taken_as_dense_takes_them(device):
+    a, nan = torch.eye(2, device=device), torch.full((2, 2), NAN, device=device)
+    assert_equal(torch.addmm(a, a.to_sparse(), nan, beta=True, alpha=0), a)
+    small, large = (a / 1024).half(), torch.tensor(2.0**17, device=device)
+    for factor in (large, large.to_sparse(), 2.0**17):
+        assert_equal(small.to_sparse_csr() * factor, 128 * a.half())
+    for call in (
+        lambda: torch.add(small.to_sparse(), small.to_sparse(), alpha=1e5),
+        lambda: torch.addmm(a.char(), a.char().to_sparse(), a.char(), alpha=300),
+    ):
+        with pytest.raises(RuntimeError, match="overflow"):
+            call()

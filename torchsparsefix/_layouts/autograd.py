@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._primitives import calls
 from .._primitives.calls import Pattern
-from .._primitives.recording import is_tracked
+from .._primitives.recording import is_tracked, save
 from .leaves import let_leaf_accumulate
 from .padding import padded
 from .parts import COO, SPARSE, Parts, put_together, take_apart
@@ -19,8 +19,7 @@ from .sampling import sample_dense, sample_sparse
 
 
 def _save(ctx: Any, parts: Parts) -> None:
-    ctx.save_for_backward(*parts.pattern[:2])
-    ctx.set_materialize_grads(False)
+    save(ctx, *parts.pattern[:2])
     ctx.description = parts.layout, parts.shape, parts.pattern.shape, parts.is_canonical
     ctx.values_shape = parts.values.shape
 
@@ -84,8 +83,7 @@ class _Construct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, values: Tensor, constructor: Callable[[], Tensor]) -> Tensor:
         tensor = constructor()
-        ctx.save_for_backward(tensor)
-        ctx.set_materialize_grads(False)
+        save(ctx, tensor)
         ctx.values_shape = values.shape
         ctx.source_values = None if tensor.layout is COO else values
         return tensor

@@ -30,6 +30,14 @@ def is_tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled() and not _is_excluded(_AUTOGRAD)
 
 
+def save(ctx: Any, *tensors: Tensor | None) -> None:
+    """As `save_for_backward`. A sparse tensor may be built on arrays from inference mode."""
+    ctx.save_for_backward(
+        *[x.clone() if x is not None and x.is_inference() else x for x in tensors]
+    )
+    ctx.set_materialize_grads(False)
+
+
 class _DenseGradient(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, tensor: Tensor) -> Tensor:
@@ -65,8 +73,7 @@ def differentiable(name: str) -> Callable[..., Any]:
             output = primitive._op(*args)
         # Of the results only a returned pattern is kept, so the values may be changed in place.
         pattern = output[1:] if isinstance(output, tuple) else ()
-        ctx.save_for_backward(*[args[slot] for slot in tensor_slots], *pattern)
-        ctx.set_materialize_grads(False)
+        save(ctx, *[args[slot] for slot in tensor_slots], *pattern)
         ctx.constants = constants = list(args)
         for slot in tensor_slots:
             constants[slot] = None

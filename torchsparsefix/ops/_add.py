@@ -23,7 +23,8 @@ def sum_dtype(a: Tensor | Number, b: Tensor | Number, alpha: Number) -> torch.dt
     """Also refuses an `alpha` that dense addition refuses."""
     dtype = promoted_dtype(a, b)
     kind = type(alpha)
-    if not ((kind is int and alpha == 1) or (kind in (int, float) and dtype.is_floating_point)):
+    is_modest = kind in (int, float) and dtype.is_floating_point and abs(alpha) < 2**15
+    if not (is_modest or (kind is int and alpha == 1)):
         sample = torch.zeros(1, dtype=dtype, device="cpu")
         torch.add(sample, sample, alpha=alpha)
     return dtype
@@ -70,13 +71,13 @@ def _add_sparse(a: Tensor, b: Tensor, alpha: Number, dtype: torch.dtype) -> Part
     if stack:
         with without_autocast():
             coords = torch.cat([left.pattern.indices, right.pattern.indices], 1)
-            values = torch.cat([left.values, scaled(right, alpha).values])
+            values = torch.cat([left.values, _scaled(right, alpha).values])
         calls.check(None, coords, left.pattern.shape)
         return from_coordinates(coords, values, left.pattern.shape)
     if dtype in HALVES and alpha not in (1, -1):  # round once
-        total = union(left.to(torch.float32), scaled(right.to(torch.float32), alpha))
+        total = union(left.to(torch.float32), _scaled(right.to(torch.float32), alpha))
         return total.to(dtype)
-    return union(left, scaled(right, alpha))
+    return union(left, _scaled(right, alpha))
 
 
 def _may_concatenate(a: Tensor, b: Tensor) -> bool:
@@ -86,7 +87,7 @@ def _may_concatenate(a: Tensor, b: Tensor) -> bool:
     return more <= _LOPSIDED * fewer and fewer + more <= math.prod(a.shape[: a.sparse_dim()])
 
 
-def scaled(parts: Parts, factor: Number) -> Parts:
+def _scaled(parts: Parts, factor: Number) -> Parts:
     """`factor` must not promote the values' dtype, except that it may be an integer for bool."""
     if factor == 1:
         return parts

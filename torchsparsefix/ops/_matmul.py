@@ -10,7 +10,7 @@ from .._layouts.convert import convert
 from .._layouts.elements import broadcast_shapes, regroup, transposed
 from .._layouts.parts import COO, CSC, CSR, HALVES, Format, Parts, Shape, is_sparse
 from .._primitives.recording import is_tracked
-from ._add import scaled, union
+from ._add import union
 from ._operands import Number, without_autocast
 from ._spgemm import sparse_sparse
 from ._spmm import dense_sparse, sparse_dense
@@ -130,13 +130,18 @@ def _format(a: Parts, b: Parts, shape: Shape, keep_csc: bool) -> Format:
 
 def _coefficient(name: str, value: Number, dtype: torch.dtype) -> Number:
     """Converted as dense `addmm` converts it."""
+    if dtype is torch.bool:
+        return bool(value)
     if dtype.is_complex:
-        return value
+        return complex(value)
     if isinstance(value, complex):
         if value.imag:
             raise RuntimeError(f"{name} is complex, but the operands are {dtype}")
         value = value.real
-    return value if dtype.is_floating_point else bool(value) if dtype is torch.bool else int(value)
+    if dtype.is_floating_point:
+        return float(value)
+    torch.scalar_tensor(value, dtype=dtype, device="cpu")  # refuses one that overflows
+    return int(value)
 
 
 def addmm(
@@ -162,22 +167,22 @@ def addmm(
             f"to a product of shape {tuple(product.shape)}"
         )
     if isinstance(addend, Parts) and isinstance(product, Parts):
-        addend = addend.canonical()
-        addend = scaled(addend, beta) if beta else addend.with_values(_zeroed(addend.values))
+        addend = addend.with_values(_times(addend.values, beta))
+        product = product.with_values(_times(product.values, alpha))
         target = addend.format._replace(index_dtype=_index_dtype(*operands))
-        product = convert(scaled(product, alpha), target)
+        product = convert(product, target)
         return wrap(union(addend, product).to(dtype))
-    out = densify(product) if isinstance(product, Parts) else product
-    if alpha != 1:
-        out = out * alpha
+    out = _times(densify(product) if isinstance(product, Parts) else product, alpha)
     if beta or is_tracked(c):
         addend = densify(addend) if isinstance(addend, Parts) else addend
-        out = out.add_(addend, alpha=beta) if beta else out.add_(_zeroed(addend))
+        out = out.add_(addend, alpha=beta) if beta else out.add_(_times(addend, 0))
     elif isinstance(addend, Parts):
         addend.validated()
     return out.to(dtype)
 
 
-def _zeroed(tensor: Tensor) -> Tensor:
-    """Zeros that stay in the autograd graph."""
-    return tensor.masked_fill(tensor.new_ones((), dtype=torch.bool), 0)
+def _times(tensor: Tensor, factor: Number) -> Tensor:
+    """A factor of 0 annihilates NaN too, and keeps the result in the autograd graph."""
+    if factor == 0:
+        return tensor.masked_fill(tensor.new_ones((), dtype=torch.bool), 0)
+    return tensor if factor == 1 else tensor * factor

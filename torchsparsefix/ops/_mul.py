@@ -6,7 +6,7 @@ from torch import Tensor
 from .._layouts.autograd import unwrap, wrap
 from .._layouts.convert import convert
 from .._layouts.elements import broadcast, broadcast_shapes, elements, with_dims
-from .._layouts.parts import COO, Parts, from_coordinates, is_sparse
+from .._layouts.parts import COO, HALVES, Parts, from_coordinates, is_sparse
 from .._layouts.sampling import sample_dense
 from .._primitives import calls
 from .._primitives.indexing import ranges, ravel
@@ -21,7 +21,11 @@ def mul(a: Tensor | Number, b: Tensor | Number) -> Tensor:
         if not is_sparse(a):
             return torch.mul(b, a)
     elif is_sparse(b):
-        return wrap(_intersection(unwrap(a).to(dtype), unwrap(b).to(dtype)))
+        left, right = unwrap(a), unwrap(b)
+        if dtype in HALVES and not (a.shape and b.shape):  # a scalar keeps its precision
+            left, right = ((x.to(dtype) if x.shape else x).to(torch.float32) for x in (left, right))
+            return wrap(_intersection(left, right).to(dtype))
+        return wrap(_intersection(left.to(dtype), right.to(dtype)))
     return wrap(_scale(a, b, dtype))
 
 
