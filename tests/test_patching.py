@@ -208,7 +208,7 @@ def test_meta_and_fake_tensors_behave_as_in_stock():
 
 def test_function_transforms():
     a, x = torch.eye(3).to_sparse() * 2, torch.ones(3, 2)
-    for product in (torch.mm, torch.sparse.mm):
+    for product in (torch.mm, torch.sparse.mm, sparse_mode()(torch.mm)):
         assert_close(torch.func.grad(lambda x, p=product: p(a, x).sum())(x), 2 * x)
 
 

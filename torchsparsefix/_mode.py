@@ -12,7 +12,15 @@ from torch.overrides import TorchFunctionMode
 
 from ._layouts.parts import Unsupported, is_sparse
 from .ops import _add, _matmul, _mul, _to_dense
-from .ops._operands import Number, autocast_dtype, coefficient, hide_from_compiler, operator, plain
+from .ops._operands import (
+    Number,
+    autocast_dtype,
+    coefficient,
+    hide_from_compiler,
+    operator,
+    plain,
+    require_plain,
+)
 
 Operand = Tensor | Number
 
@@ -146,6 +154,7 @@ def _dispatch(
         return func(*args, **kwargs)
     if all(x is None or isinstance(x, Operand | torch.dtype) for x in bound.arguments.values()):
         with contextlib.suppress(Unsupported):
+            require_plain(*(x for x in bound.arguments.values() if isinstance(x, Tensor)))
             return ours(*operands, **given)
     return func(*args, **kwargs)
 

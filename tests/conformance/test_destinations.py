@@ -189,3 +189,26 @@ def test_arrays_that_cannot_take_the_result_are_refused():
     assert tangled.mul_(2).values().tolist() == [2, 2]  # the pattern is not written
     batch = torch.eye(2).repeat(2, 1, 1).to_sparse_csr()
     refuses(batch, lambda: batch[0].add_(full), "one matrix of a batch")
+
+
+def test_coo_destination_leaves_the_values_that_it_shares(device):
+    for change in (lambda a: a.mul_(0.5), lambda a: a.clamp_(-1, 1)):
+        values = torch.full((2,), 2.0, device=device)
+        a = torch.sparse_coo_tensor(torch.tensor([[1, 0]], device=device), values, (2,))
+        assert change(a).to_dense().tolist() == [1, 1]
+        assert values.tolist() == [2, 2]
+
+
+def test_sorting_a_destination_does_not_scramble_its_sibling(device):
+    a = torch.sparse_csr_tensor([0, 2], [1, 0], [1.0, 2.0], (1, 2), device=device)
+    b = torch.sparse_csr_tensor(a.crow_indices(), a.col_indices(), 3 * a.values(), (1, 2))
+    assert_canonical(b.mul_(2))
+    assert (a.to_dense().tolist(), b.to_dense().tolist()) == ([[2, 1]], [[12, 6]])
+
+
+def test_copy_that_pytorch_calls_a_view_leaves_its_base(device):
+    a = torch.arange(1.0, 7.0, device=device).view(2, 3, 1, 1)
+    base = a.to_sparse_csr()
+    swapped = base.transpose(0, 1)
+    assert_equal(swapped.add_(swapped), 2 * a.transpose(0, 1))
+    assert_equal(base, a)

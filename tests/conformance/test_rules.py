@@ -261,3 +261,8 @@ def test_scalars_are_taken_as_dense_takes_them(device):
     ):
         with pytest.raises(RuntimeError, match="overflow"):
             call()
+
+
+def test_batched_product_of_huge_matrices(device):
+    a = coo([[5, 5], [0, 9], [9, 9]], [2.0, 3.0], (2**20,) * 3, device=device)
+    assert torch.bmm(a, a).values().tolist() == [6, 9]

@@ -102,6 +102,25 @@ def test_clipping(clip, foreach, device):
     assert_close(*weights)
 
 
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda weights: nn.utils.clip_grad_norm_(weights, 1.0),
+        lambda weights: nn.utils.clip_grad_value_(weights, 1.5),
+        lambda weights: [weight.grad.div_(4) for weight in weights],
+        lambda weights: [weight.grad.data.mul_(4) for weight in weights],
+    ],
+)
+def test_tables_whose_outputs_are_added_have_gradients_of_their_own(change, device):
+    ids, grads = torch.tensor([[0, 0, 1], [2, 3, 4]], device=device), []
+    for pair in zip(tables(nn.Embedding, device), tables(nn.Embedding, device), strict=True):
+        total = pair[0](ids[0]) + pair[1](ids[1])
+        (total * torch.arange(4, device=device)).sum().backward()
+        change([table.weight for table in pair])
+        grads.append([table.weight.grad.to_dense() for table in pair])
+    assert_close(*grads)
+
+
 def test_clamp_that_would_move_the_zeros_is_refused():
     a = torch.eye(2).to_sparse()
     with pytest.raises(RuntimeError, match="zeros"):

@@ -121,8 +121,8 @@ def compressed_arrays(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def stored_values(tensor: Tensor) -> Tensor:
-    """The tensor's own array, to be written to."""
-    return tensor._values() if tensor.layout is COO else compressed_arrays(tensor)[2]
+    """A new view of the tensor's own array, to be written to."""
+    return tensor._values().detach() if tensor.layout is COO else compressed_arrays(tensor)[2]
 
 
 def compressed_grid(layout: torch.layout, shape: Shape, indices: Tensor, values: Tensor) -> Shape:

@@ -12,7 +12,6 @@ from .convert import convert
 from .elements import elements, with_dims
 from .parts import CSR, Parts
 
-
 # Up to this many elements, an expanded tensor may as well have a gradient of its own.
 _SMALL = 1 << 22
 

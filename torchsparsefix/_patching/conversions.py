@@ -10,7 +10,7 @@ from .._layouts.autograd import unwrap, wrap
 from .._layouts.convert import convert, require_storable
 from .._layouts.parts import BLOCKED, BSC, BSR, COO, CSC, CSR, SPARSE, Format, Parts
 from .._primitives.recording import is_tracked
-from .differentiable import require_plain
+from ..ops._operands import require_plain
 from .table import AUTOGRAD_KEYS, DENSE_KEYS, SPARSE_KEYS, override
 
 Stock = Callable[[], Tensor]

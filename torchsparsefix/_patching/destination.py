@@ -20,6 +20,7 @@ from .._layouts.parts import (
     Unsupported,
     compressed_arrays,
     is_sparse,
+    stored_values,
     take_apart,
 )
 from ..ops._operands import require_same_device
@@ -88,7 +89,7 @@ def store(out: Tensor, result: Tensor) -> Tensor:
         return out.copy_(result)
     result = _in_format_of(out, result)
     base = out._base
-    if base is not None and is_sparse(base):
+    if is_sparse(base) and _intersect(_first_array(base), _first_array(out)):
         if base.dim() != out.dim():
             if not _has_pattern_of(out, result):
                 raise RuntimeError("one matrix of a batch cannot change its pattern in place")
@@ -98,6 +99,10 @@ def store(out: Tensor, result: Tensor) -> Tensor:
             _overwrite(base, result.transpose(rows, rows + 1) if flipped else result)
     _overwrite(out, result)
     return out
+
+
+def _first_array(tensor: Tensor) -> Tensor:
+    return tensor._indices() if tensor.layout is COO else compressed_arrays(tensor)[0]
 
 
 def _in_format_of(out: Tensor, result: Tensor) -> Tensor:
@@ -126,7 +131,8 @@ def _has_pattern_of(out: Tensor, result: Tensor) -> bool:
 def _overwrite(out: Tensor, result: Tensor) -> None:
     """A compressed destination keeps its arrays. Only those that change are written."""
     first = 2 if _has_pattern_of(out, result) else 0
-    if _must_move(compressed_arrays(out), compressed_arrays(result), first):
+    must_move = _must_move(compressed_arrays(out), compressed_arrays(result), first)
+    if must_move or (first == 0 and _would_reorder_anothers_indices(out)):
         # Stock's sum of a tensor with itself is the one call that gives `out` other arrays.
         own = wrap(take_apart(result).with_own_pattern())
         key = f"SparseCsr{out.device.type.upper()}"
@@ -139,6 +145,24 @@ def _overwrite(out: Tensor, result: Tensor) -> None:
         old.copy_(new)
 
 
+def _would_reorder_anothers_indices(out: Tensor) -> bool:
+    """Sorting columns that SciPy or another tensor also uses would scramble its values."""
+    if not _is_shared(compressed_arrays(out)[1]):
+        return False
+    try:
+        return not take_apart(out).validated().is_canonical
+    except RuntimeError:  # the destination of `out=` may hold anything
+        return False
+
+
+def _is_shared(array: Tensor) -> bool:
+    """Whether memory of a sparse tensor is visibly another's too. `array` is our one view of it."""
+    storage = array.untyped_storage()
+    return (
+        torch._C._storage_Use_Count(storage._cdata) > _PRIVATE_USE_COUNT or not storage.resizable()
+    )
+
+
 def _must_move(arrays: Sequence[Tensor], results: Sequence[Tensor], first: int) -> bool:
     """Whether a resized array would run over memory that another tensor uses.
 
@@ -147,7 +171,7 @@ def _must_move(arrays: Sequence[Tensor], results: Sequence[Tensor], first: int) 
     must_move = False
     for position in range(first, len(arrays)):
         old, new = arrays[position], results[position]
-        if overlaps_itself(old) or any(_intersect(old, other) for other in arrays[:position]):
+        if _overlaps_itself(old) or any(_intersect(old, other) for other in arrays[:position]):
             raise RuntimeError(_OVERLAP)
         if old.shape == new.shape:
             continue
@@ -159,11 +183,23 @@ def _must_move(arrays: Sequence[Tensor], results: Sequence[Tensor], first: int) 
                 f"{old.numel()} and cannot be resized; clone() it first"
             )
         spreads = not old.is_contiguous() or old_end < min(new_end, storage.nbytes())
-        must_move |= spreads and torch._C._storage_Use_Count(storage._cdata) > _PRIVATE_USE_COUNT
+        must_move |= spreads and _is_shared(old)
     return must_move
 
 
-def overlaps_itself(array: Tensor) -> bool:
+def writable_values(out: Tensor) -> Tensor | None:
+    """The values, if a call that keeps the pattern may write into them.
+
+    That lets ``grad.data.mul_(2)`` reach ``grad``. As in stock, a COO tensor never writes into
+    values that it shares, as two sparse gradients may.
+    """
+    values = stored_values(out)
+    return (
+        None if _overlaps_itself(values) or (out.layout is COO and _is_shared(values)) else values
+    )
+
+
+def _overlaps_itself(array: Tensor) -> bool:
     if array.is_contiguous():
         return False
     reach = 1

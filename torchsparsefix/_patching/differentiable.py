@@ -5,30 +5,16 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey
 
 from .._layouts.autograd import construct
 from .._layouts.parts import COO, DTYPES, SPARSE, Unsupported, take_apart
 from .._primitives.recording import is_tracked, with_dense_gradient
 from ..ops import _coalesce, _to_dense
 from ..ops._matmul import addmm, matmul, require_dims
-from ..ops._operands import Number, autocast_dtype, has_tangent, without_autograd
+from ..ops._operands import Number, autocast_dtype, require_plain, without_autograd
 from .table import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, override
 
 _BOTH = AUTOGRAD_KEYS + SPARSE_KEYS
-
-
-def require_plain(*tensors: Tensor) -> None:
-    """Subclasses, modes, function transforms and forward derivatives need PyTorch's formulas."""
-    if (
-        torch._C._len_torch_dispatch_stack()
-        or torch._C._are_functorch_transforms_active()
-        or has_tangent(*tensors)
-    ):
-        raise Unsupported
-    for tensor in tensors:
-        if type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(DispatchKey.Python):
-            raise Unsupported
 
 
 def _run(function: Callable[..., Tensor], tensors: tuple[Tensor, ...], *rest: Any) -> Tensor:

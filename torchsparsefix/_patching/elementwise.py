@@ -3,10 +3,10 @@
 from torch import Tensor
 
 from .._layouts.elements import broadcast_shapes
-from .._layouts.parts import COO, is_sparse, stored_values, take_apart
+from .._layouts.parts import COO, is_sparse, take_apart
 from ..ops import _add, _mul
 from ..ops._operands import Number, promoted_dtype, shape_of
-from .destination import overlaps_itself, require_fit, require_no_partial_overlap, store
+from .destination import require_fit, require_no_partial_overlap, store, writable_values
 from .table import COMPRESSED_KEYS, override
 
 Operand = Tensor | Number
@@ -70,10 +70,11 @@ def mul_(a: Tensor, b: Operand) -> Tensor:
 
 
 def _scale_in_place(out: Tensor, factor: Operand) -> bool:
-    """Writes into the values themselves, so that ``grad.data.mul_(2)`` reaches ``grad``."""
+    values = writable_values(out)
+    if values is None:
+        return False
     parts = take_apart(out).validated()
-    values = stored_values(out)
-    if overlaps_itself(values) or not (parts.is_canonical or out.layout is COO):
+    if not (parts.is_canonical or out.layout is COO):
         return False
     values.mul_(factor.clone() if isinstance(factor, Tensor) else factor)
     if not parts.is_canonical:

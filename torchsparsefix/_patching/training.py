@@ -1,17 +1,18 @@
-"""What gradient clipping and PyTorch's broadcasting formulas ask of a sparse tensor."""
+"""What clipping, loss scaling and PyTorch's broadcasting formulas ask of a sparse gradient."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from .._layouts.elements import regroup
-from .._layouts.parts import Unsupported, put_together, stored_values, take_apart
+from .._layouts.parts import Unsupported, put_together, take_apart
 from .._primitives import calls
-from ..ops._operands import Number
+from ..ops._operands import Number, require_plain
 from ..ops._to_dense import densify
-from .destination import overlaps_itself, store
-from .table import override
+from .destination import store, writable_values
+from .table import AUTOGRAD_KEYS, override
 
 
 @override("linalg_vector_norm")
@@ -37,12 +38,11 @@ def clamp_(a: Tensor, low: float | None = None, high: float | None = None) -> Te
     """Keeps the entries, so that ``grad.data.clamp_()`` reaches ``grad``."""
     if not ((low or 0) <= 0 <= (high or 0)):
         raise RuntimeError(f"clamping to [{low}, {high}] would change a sparse tensor's zeros")
-    parts = take_apart(a)
+    own, parts = writable_values(a), take_apart(a)
     *_, order, offsets = calls.sort(*parts.pattern)
     values = parts.values.new_zeros(parts.values.shape)
     values[order[offsets[:-1]]] = calls.segment_sum(parts.values, order, offsets).clamp_(low, high)
-    own = stored_values(a)
-    if overlaps_itself(own):
+    if own is None:
         return store(a, put_together(parts.with_values(values).with_own_pattern()))
     own.copy_(values.view(own.shape))
     return a
@@ -51,6 +51,16 @@ def clamp_(a: Tensor, low: float | None = None, high: float | None = None) -> Te
 @override("clamp_max_")
 def clamp_max_(a: Tensor, high: float) -> Tensor:
     return clamp_(a, None, high)
+
+
+@override("embedding_sparse_backward", keys=AUTOGRAD_KEYS, takes_stock=True)
+def embedding_gradient(stock: Callable[[], Tensor], grad: Tensor, *args: Any) -> Tensor:
+    """Stock's values are a view of `grad`, which two tables whose outputs are added both get.
+
+    `GradScaler` and clipping write into the values, and would change those shared ones twice.
+    """
+    require_plain(grad)
+    return stock().clone()
 
 
 @override("view")

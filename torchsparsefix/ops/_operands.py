@@ -48,6 +48,19 @@ def has_tangent(*values: object) -> bool:
     )
 
 
+def require_plain(*tensors: Tensor) -> None:
+    """Subclasses, modes, function transforms and forward derivatives need PyTorch's formulas."""
+    if (
+        torch._C._len_torch_dispatch_stack()
+        or torch._C._are_functorch_transforms_active()
+        or has_tangent(*tensors)
+    ):
+        raise Unsupported
+    for tensor in tensors:
+        if type(tensor) is not Tensor and torch._C._dispatch_keys(tensor).has(DispatchKey.Python):
+            raise Unsupported
+
+
 def operator(function: Callable[P, R], name: str | None = None) -> Callable[P, R]:
     """Makes `function` an entry point: its errors name an invalid sparse argument."""
     title, names = name or function.__name__, tuple(inspect.signature(function).parameters)

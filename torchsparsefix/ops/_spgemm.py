@@ -17,15 +17,16 @@ _SHORT_DIMENSION = 1 << 20
 def sparse_sparse(a: Parts, b: Parts) -> Parts:
     """In new arrays, as CSR or COO."""
     if len(a.shape) == len(b.shape) == 2:
-        return _product(a, b)
+        if _is_sprawling(a, b):
+            return _relabelled_product(elements(a, 0), elements(b, 0))
+        return _row_product(a, b)
     batches = Batches(a.shape, b.shape)
-    return batches.result(_product(batches.left(a), batches.right(b)))
+    a, b = batches.left(a), batches.right(b)  # these may have over 2^63 positions
+    return batches.result((_relabelled_product if _is_sprawling(a, b) else _row_product)(a, b))
 
 
-def _product(a: Parts, b: Parts) -> Parts:
-    if max(*a.shape, *b.shape) > max(_SHORT_DIMENSION, a.values.numel() + b.values.numel()):
-        return _relabelled_product(elements(a, 0), elements(b, 0))
-    return _row_product(a, b)
+def _is_sprawling(a: Parts, b: Parts) -> bool:
+    return max(*a.shape, *b.shape) > max(_SHORT_DIMENSION, a.values.numel() + b.values.numel())
 
 
 def _row_product(a: Parts, b: Parts) -> Parts:
