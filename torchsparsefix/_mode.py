@@ -1,7 +1,6 @@
 """`sparse_mode`: PyTorch's own spellings, sent to `ops` before its derivative formulas see them."""
 
 import contextlib
-import functools
 import inspect
 from collections.abc import Callable, Iterator
 from typing import Any
@@ -115,7 +114,6 @@ _SPELLINGS: dict[Callable[..., Tensor], tuple[str, ...]] = {
 }
 
 
-@functools.cache
 def _routes() -> dict[Callable[..., Any], tuple[inspect.Signature, Callable[..., Tensor]]]:
     routes = {}
     for function, names in _SPELLINGS.items():
@@ -125,16 +123,16 @@ def _routes() -> dict[Callable[..., Any], tuple[inspect.Signature, Callable[...,
     return routes
 
 
-class _SparseMode(TorchFunctionMode):
-    def __init__(self) -> None:
-        self._routes = _routes()
+_ROUTES = _routes()
 
+
+class _SparseMode(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in self._routes and any(is_sparse(x) for x in (*args, *kwargs.values())):
-            return _dispatch(func, *self._routes[func], args, kwargs)
+        if func in _ROUTES and any(is_sparse(x) for x in (*args, *kwargs.values())):
+            return _dispatch(func, *_ROUTES[func], args, kwargs)
         return func(*args, **kwargs)
 
 
