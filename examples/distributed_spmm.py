@@ -61,6 +61,7 @@ def main() -> None:
             dist.all_reduce(mean)
             if rank == 0:
                 print(f"step {step:3}  loss {mean.item():.6f}")
+    dist.barrier()  # gloo aborts if a thread of its own still holds a tensor when Python exits
     dist.destroy_process_group()
 
 

@@ -141,7 +141,8 @@ def _singles(rng, device, shapes):
 def scalar_cases(rng, device):
     for a in _singles(rng, device, [(4, 6), (2, 4, 6), ()]):
         number = rng.choice([3, -0.5, True, 0, 2j])
-        if (want := a.dense * number).dtype in DTYPES:
+        if torch.result_type(a.dense, number) in DTYPES:
+            want = a.dense * number
             call = rng.choice([lambda a, x: a * x, lambda a, x: x * a, ops.mul])
             yield Case("scale", call, (a, number), want, a.stored, a.tensor.layout is not COO)
             yield Case("shift", lambda a, x: a + x, (a, number), a.dense + number)
