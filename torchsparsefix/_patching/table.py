@@ -64,14 +64,14 @@ def _parameters(name: str) -> list[Any]:
 def call_stock(name: str, key: str, keys: DispatchKeySet | None, *args: Any, **kwargs: Any) -> Any:
     if (name, key) not in _stock_kernels:
         raise NotImplementedError(f"aten::{name} does not support these {key} arguments")
-    if any(isinstance(arg, int | float | complex) for arg in args):
-        args = _with_numbers_as_tensors(name, args)
     keys = keys or DispatchKeySet(getattr(DispatchKey, key))
     return _stock_kernels[name, key].call_boxed(keys, *args, **kwargs)
 
 
 def _with_numbers_as_tensors(name: str, args: tuple[Any, ...]) -> tuple[Any, ...]:
     """The dispatcher hands a kernel bare numbers for some tensors, but does not take them back."""
+    if not any(isinstance(arg, int | float | complex) for arg in args):
+        return args
     other = next(arg for arg in args if isinstance(arg, Tensor))
     return tuple(
         torch.tensor(arg, dtype=torch.result_type(other, arg), device="cpu")
@@ -97,7 +97,7 @@ def install(library: torch.library.Library, entry: Override, key: str) -> None:
             names = (parameter.name for parameter in _parameters(name))
             raise_if_invalid(name.partition(".")[0].strip("_"), zip(names, args, strict=False))
             raise
-        return call_stock(name, key, keys, *args, **kwargs)
+        return call_stock(name, key, keys, *_with_numbers_as_tensors(name, args), **kwargs)
 
     if key in AUTOGRAD_KEYS:
         library.impl(name, run, key, with_keyset=True)
