@@ -72,6 +72,15 @@ inline bool has_shape(const Tensor& tensor, const Shape& shape) {
   return Shape(sizes.begin(), sizes.end()) == shape;
 }
 
+// Whether two contiguous tensors share memory.
+inline bool overlap(const Tensor& a, const Tensor& b) {
+  const auto begin = [](const Tensor& t) { return reinterpret_cast<uintptr_t>(data<void>(t)); };
+  const auto end = [&](const Tensor& t) {
+    return begin(t) + t.numel() * aoti_torch_dtype_element_size(dtype_code(t));
+  };
+  return begin(a) < end(b) && begin(b) < end(a);
+}
+
 inline void require_alike(const Tensor& a, const Tensor& b) {
   require(dtype_code(a) == dtype_code(b), "the operands must have the same dtype");
   require(a.device() == b.device(), "the operands must be on the same device");

@@ -94,14 +94,6 @@ Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor val
   return out;
 }
 
-// Whether two contiguous tensors share memory.
-bool overlap(const Tensor& a, const Tensor& b) {
-  const auto a_begin = reinterpret_cast<uintptr_t>(a.const_data_ptr());
-  const auto b_begin = reinterpret_cast<uintptr_t>(b.const_data_ptr());
-  return a_begin < b_begin + b.numel() * element_bytes(b) &&
-         b_begin < a_begin + a.numel() * element_bytes(a);
-}
-
 void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
                  double alpha) {
   const Entries given(pointers, indices, std::move(shape));

@@ -28,12 +28,6 @@ void scatter(const Device& device, const Entries& entries, double alpha, const T
   });
 }
 
-bool overlap(const Tensor& a, const Tensor& b) {
-  const auto a_begin = reinterpret_cast<uintptr_t>(data<void>(a));
-  const auto b_begin = reinterpret_cast<uintptr_t>(data<void>(b));
-  return a_begin < b_begin + byte_size(b) && b_begin < a_begin + byte_size(a);
-}
-
 Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values) {
   const Pattern pattern(pointers, indices, shape);
   require_values(pattern, values);

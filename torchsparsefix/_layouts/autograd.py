@@ -131,12 +131,8 @@ def unwrap_repeats(tensor: Tensor) -> Parts:
 def _linked(tensor: Tensor, parts: Parts, sum_repeats: bool) -> Parts:
     values = _Unwrap.apply(tensor, parts, sum_repeats)
     if tensor.layout is not COO:
-        let_leaf_accumulate(values.grad_fn, _add_gradients)
+        let_leaf_accumulate(values.grad_fn)
     return parts.with_values(values)
-
-
-def _add_gradients(total: Tensor, grad: Tensor) -> Tensor:
-    return torch.ops.sparsefix.add(total, grad)
 
 
 def wrap(parts: Parts) -> Tensor:

@@ -23,6 +23,6 @@ def _fault(tensor: Tensor) -> str | None:
 
 def raise_if_invalid(operator: str, arguments: Iterable[tuple[str, object]]) -> None:
     for name, value in arguments:
-        if isinstance(value, Tensor) and is_sparse(value) and (fault := _fault(value)):
+        if is_sparse(value) and (fault := _fault(value)):
             message = f"{operator}: argument '{name}' is not a valid sparse tensor: {fault}"
             raise RuntimeError(message) from None

@@ -1,6 +1,5 @@
 """Lets `.backward()` store the gradient of a CSC, BSR or BSC leaf, which PyTorch cannot do."""
 
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -12,7 +11,7 @@ from .parts import BSC, BSR, CSC
 _SEARCH_DEPTH = 8
 
 
-def let_leaf_accumulate(node: Any, add: Callable[[Tensor, Tensor], Tensor]) -> None:
+def let_leaf_accumulate(node: Any) -> None:
     """If the graph behind `node` starts at such a leaf, takes over its accumulation."""
     for _ in range(_SEARCH_DEPTH):
         inputs = [earlier for earlier, _ in node.next_functions if earlier is not None]
@@ -27,7 +26,7 @@ def let_leaf_accumulate(node: Any, add: Callable[[Tensor, Tensor], Tensor]) -> N
         (grad,) = grads
         if grad is not None:
             if leaf.grad is not None:
-                leaf.grad = add(leaf.grad, grad)
+                leaf.grad = torch.ops.sparsefix.add(leaf.grad, grad)
             else:
                 leaf.grad = (grad if torch.is_grad_enabled() else grad.detach()).clone()
             for hook in (leaf._post_accumulate_grad_hooks or {}).values():

@@ -106,13 +106,7 @@ def union(a: Parts, b: Parts) -> Parts:
 def add_into(out: Tensor, b: Tensor, alpha: Number, dtype: torch.dtype) -> None:
     """``out += alpha * b``, formed in `dtype`, touching only what `b` stores. No gradient."""
     parts = broadcast(unwrap(b).to(dtype), out.shape)
-    if (
-        out.dtype is dtype
-        and dtype.is_floating_point
-        and out.is_contiguous()
-        and not out.is_neg()
-        and out.untyped_storage().data_ptr() != parts.values.untyped_storage().data_ptr()
-    ):
+    if out.dtype is dtype and dtype.is_floating_point and out.is_contiguous() and not out.is_neg():
         parts = parts if parts.layout in (COO, CSR) else elements(parts)
         target = out.view((*parts.pattern.shape, *parts.values.shape[1:]))
         calls.scatter_add(target, *parts.pattern, parts.values, alpha)

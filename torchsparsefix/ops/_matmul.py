@@ -11,7 +11,7 @@ from .._layouts.elements import broadcast_shapes, regroup, transposed
 from .._layouts.parts import COO, CSC, CSR, HALVES, Format, Parts, Shape, is_sparse
 from .._primitives.recording import is_tracked
 from ._add import union
-from ._operands import Number, without_autocast
+from ._operands import Number, widest_index_dtype, without_autocast
 from ._spgemm import sparse_sparse
 from ._spmm import dense_sparse, sparse_dense
 from ._to_dense import densify
@@ -111,15 +111,10 @@ def _product(a: Operand, b: Operand, reduce: str) -> Operand:
     return out.squeeze(-1) if b_is_vector else out
 
 
-def _index_dtype(*operands: Operand) -> torch.dtype:
-    dtypes = {x.pattern.indices.dtype for x in operands if isinstance(x, Parts)}
-    return torch.int64 if torch.int64 in dtypes else torch.int32
-
-
 def _format(a: Parts, b: Parts, shape: Shape, keep_csc: bool) -> Format:
     if a.layout is COO or len(shape) < 2:
         return Format(COO)
-    index_dtype = _index_dtype(a, b)
+    index_dtype = widest_index_dtype(a, b)
     if a.block:
         height, width = a.block[0], (b.block or a.block)[1]
         block = math.gcd(height, shape[-2]), math.gcd(width, shape[-1])
@@ -169,7 +164,7 @@ def addmm(
     if isinstance(addend, Parts) and isinstance(product, Parts):
         addend = addend.with_values(_times(addend.values, beta))
         product = product.with_values(_times(product.values, alpha))
-        target = addend.format._replace(index_dtype=_index_dtype(*operands))
+        target = addend.format._replace(index_dtype=widest_index_dtype(*operands))
         product = convert(product, target)
         return wrap(union(addend, product).to(dtype))
     out = _times(densify(product) if isinstance(product, Parts) else product, alpha)

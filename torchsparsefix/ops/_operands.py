@@ -156,13 +156,17 @@ def autocast_dtype(*tensors: Tensor, only_if_mixed: bool = False) -> torch.dtype
     return common_dtype(*tensors)
 
 
+def widest_index_dtype(*operands: Parts | Tensor) -> torch.dtype:
+    """A dense operand has no say."""
+    dtypes = {x.pattern.indices.dtype for x in operands if isinstance(x, Parts)}
+    return torch.int64 if torch.int64 in dtypes else torch.int32
+
+
 def result_format(a: Parts, b: Parts) -> Format:
     """The first operand's format, with the wider index dtype."""
     if not a.shape and b.layout is COO:
         return b.format  # a 0-dimensional tensor is a scalar, and has no say
-    if a.pattern.indices.dtype is b.pattern.indices.dtype:
-        return a.format
-    return a.format._replace(index_dtype=torch.int64)
+    return a.format._replace(index_dtype=widest_index_dtype(a, b))
 
 
 def shape_of(value: Tensor | Number) -> tuple[int, ...]:

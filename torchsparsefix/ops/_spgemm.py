@@ -8,6 +8,7 @@ from .._layouts.parts import CSR, Format, Parts, from_coordinates
 from .._primitives import calls
 from .._primitives.calls import Pattern
 from ._batches import Batches
+from ._operands import widest_index_dtype
 
 # Row pointers and work arrays cost memory by the dimension. When one is longer than this, and than
 # the number of entries, only the rows and columns in use are kept.
@@ -30,7 +31,7 @@ def _is_sprawling(a: Parts, b: Parts) -> bool:
 
 
 def _row_product(a: Parts, b: Parts) -> Parts:
-    index_dtype = torch.promote_types(a.pattern.indices.dtype, b.pattern.indices.dtype)
+    index_dtype = widest_index_dtype(a, b)
     a, b = (convert(x, Format(CSR, index_dtype=index_dtype)).canonical() for x in (a, b))
     values, pointers, indices = calls.spgemm(*a.pattern, a.values, *b.pattern, b.values)
     shape = (a.shape[0], b.shape[1])
