@@ -31,8 +31,8 @@ def files(folder: str, pattern: str) -> list[str]:
 def cpu_extension() -> Extension:
     return CppExtension(
         "torchsparsefix._cpu",
-        files("csrc", "*.cpp"),
-        depends=files("csrc", "*.h"),
+        files("csrc", "*/*.cpp"),
+        depends=files("csrc", "*/*.h"),
         extra_compile_args={"cxx": HOST_FLAGS},
         py_limited_api=True,
     )
@@ -91,7 +91,7 @@ def cuda_extension() -> Extension:
     return CUDAExtension(
         "torchsparsefix._cuda",
         sources,
-        depends=files("cuda", "*.cuh") + files("csrc", "*.h"),
+        depends=files("cuda", "*.cuh") + files("csrc/common", "*.h"),
         # torch guesses the toolkit's folder from nvcc's, which may be a link or a script.
         library_dirs=re.findall(r'"-L([^"]+)"', ask_nvcc("--dryrun", "-c", sources[0])),
         extra_compile_args={"nvcc": NVCC_FLAGS},

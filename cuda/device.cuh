@@ -8,7 +8,7 @@
 
 #include <algorithm>
 
-#include "../csrc/arguments.h"
+#include "../csrc/common/operands.h"
 
 namespace sparsefix::gpu {
 
@@ -21,11 +21,6 @@ inline void require_success(cudaError_t status) {
   cudaGetLastError();  // so that torch does not report the same error from an unrelated call
   fail("CUDA error: ", cudaGetErrorString(status));
 }
-
-SPARSEFIX_SHARED int64_t ceil_div(int64_t a, int64_t b) { return (a + b - 1) / b; }
-
-// The least b with 2^b >= n.
-inline int bits_for(int64_t n) { return n <= 1 ? 0 : 64 - __builtin_clzll(n - 1); }
 
 // Makes a tensor's device current for as long as it lives.
 class Device {

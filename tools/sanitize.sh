@@ -13,14 +13,14 @@ flags=(-std=c++17 -O1 -g1 -fPIC -fvisibility=hidden -fno-omit-frame-pointer -Wno
   -DTORCH_TARGET_VERSION=0x020a000000000000 -isystem "$torch/include")
 
 rm -rf "$stage"
-mkdir -p "$stage/objects"
+mkdir -p "$stage"/objects/csrc/{cpu,vector}
 cp -r torchsparsefix tests pyproject.toml "$stage"
 rm -f "$stage"/torchsparsefix/*.so
 
 echo "Compiling csrc with AddressSanitizer and UBSan"
-basename -s .cpp csrc/*.cpp | xargs -P "$(nproc)" -I NAME \
-  $(command -v ccache) $cxx "${flags[@]}" -c csrc/NAME.cpp -o "$stage/objects/NAME.o"
-$cxx -shared -fsanitize=address,undefined "$stage"/objects/*.o -L "$torch/lib" -ltorch_cpu \
+printf '%s\n' csrc/*/*.cpp | xargs -P "$(nproc)" -I SOURCE \
+  $(command -v ccache) $cxx "${flags[@]}" -c SOURCE -o "$stage/objects/SOURCE.o"
+$cxx -shared -fsanitize=address,undefined "$stage"/objects/csrc/*/*.o -L "$torch/lib" -ltorch_cpu \
   -o "$stage/torchsparsefix/_cpu.abi3.so"
 
 # Python is not built with the sanitizer, so its run time is loaded first, with the C++ library

@@ -14,7 +14,7 @@ from .schemas import LIBRARY, SCHEMAS
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
-# In the order of `InstructionSet` in csrc/simd.h.
+# In the order of `InstructionSet` in csrc/vector/simd.h.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
 
 _native_devices: set[str] = set()

@@ -5,7 +5,7 @@
 #include <atomic>
 #include <exception>
 
-#include "torch_api.h"
+#include "../common/torch_api.h"
 
 namespace sparsefix {
 namespace {

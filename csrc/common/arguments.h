@@ -4,6 +4,8 @@
 
 #include <limits>
 
+#include "counts.h"
+#include "facts.h"
 #include "torch_api.h"
 
 namespace sparsefix {
@@ -13,10 +15,12 @@ struct Pattern {
   OptionalTensor pointers;
   Tensor indices;
   Shape shape;
+  Facts facts;
   int64_t count;
 
-  Pattern(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in)
-      : indices(packed(indices_in)), shape(std::move(shape_in)) {
+  Pattern(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in,
+          int64_t known = 0)
+      : indices(packed(indices_in)), shape(std::move(shape_in)), facts{known} {
     int64_t positions = 1;
     for (int64_t size : shape) {
       require(size >= 0 && !__builtin_mul_overflow(positions, size, &positions),

@@ -19,9 +19,6 @@ inline int bit_length(uint128_t x) {
   return high != 0 ? 64 + bit_length(high) : bit_length(static_cast<uint64_t>(x));
 }
 
-// The number of bits that the values below `size` need.
-inline int bits_for(int64_t size) { return size <= 1 ? 0 : bit_length(uint64_t(size - 1)); }
-
 namespace radix {
 
 inline constexpr int kMaxDigitBits = 11;

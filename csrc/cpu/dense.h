@@ -1,7 +1,7 @@
 // A dense operand as rows of adjacent elements, any distance apart.
 #pragma once
 
-#include "arguments.h"
+#include "../common/arguments.h"
 
 namespace sparsefix {
 

@@ -5,7 +5,7 @@
 #include <cstdlib>
 #include <memory>
 
-#include "torch_api.h"
+#include "../common/torch_api.h"
 
 namespace sparsefix {
 

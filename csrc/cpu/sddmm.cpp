@@ -5,7 +5,7 @@
 // product is summed in spans, and the spans in double.
 #include "dense.h"
 #include "primitives.h"
-#include "vector_kernels.h"
+#include "../vector/kernels.h"
 
 namespace sparsefix {
 namespace {

@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cstdint>
 
-namespace sparsefix {
+#include "../common/counts.h"
 
-inline int64_t ceil_div(int64_t count, int64_t size) { return count / size + (count % size != 0); }
+namespace sparsefix {
 
 // How many items of `width` elements each make a task of about `elements`.
 inline int64_t items_per_task(int64_t elements, int64_t width) {

@@ -1,10 +1,10 @@
 // Reading a pattern of either form. A *key* is an entry's position in row-major order.
 #pragma once
 
-#include "arguments.h"
+#include "../common/operands.h"
 #include "buffers.h"
 #include "parallel.h"
-#include "simd.h"
+#include "../vector/simd.h"
 
 namespace sparsefix {
 

@@ -4,7 +4,7 @@
 #include <algorithm>
 #include <atomic>
 
-#include "torch_api.h"
+#include "../common/torch_api.h"
 
 namespace sparsefix {
 namespace {

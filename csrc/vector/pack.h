@@ -1,5 +1,5 @@
 // Pack<T, N>: N adjacent elements of T, held in registers in the type that they are summed in.
-// A part of vector_body.h.
+// A part of body.h.
 #pragma once
 
 #define SPARSEFIX_INLINE inline __attribute__((always_inline))

@@ -1,11 +1,11 @@
-// Rows of a sparse matrix times a dense one. A part of vector_body.h.
+// Rows of a sparse matrix times a dense one. A part of body.h.
 //
 // A tile of a result row stays in registers while the row's entries stream past. The last pack of a
 // tile may overlap the one before it, and narrow rows take narrower packs, so no width needs a mask
 // or a scalar remainder. A long row is summed in blocks, and the blocks in double.
 #pragma once
 
-#include "vector_pack.h"
+#include "pack.h"
 
 namespace sparsefix {
 namespace {
@@ -124,7 +124,7 @@ void multiply_packs(const RowProduct<T, I>& p, int64_t first, int64_t stop, int6
   multiply_tile<T, I, N, Count>(p, first, stop, left);
 }
 
-// A single real column is for vector_spmv.h.
+// A single real column is for spmv.h.
 template <class T, class I, int N = kFullPack<T>>
 void multiply_rows(const RowProduct<T, I>& p, int64_t first, int64_t stop) {
   if constexpr (N > (is_real_float<T> ? 2 : 1)) {

@@ -1,10 +1,10 @@
-// Rows of a sparse matrix times one real column. A part of vector_body.h.
+// Rows of a sparse matrix times one real column. A part of body.h.
 //
 // There is so little arithmetic that a separate pass over the indices would cost a third of the
 // time, so this loop checks them as it goes.
 #pragma once
 
-#include "vector_pack.h"
+#include "pack.h"
 
 namespace sparsefix {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "dense.h"
 #include "primitives.h"
-#include "vector_kernels.h"
+#include "../vector/kernels.h"
 
 namespace sparsefix {
 namespace {

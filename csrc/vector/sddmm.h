@@ -1,10 +1,10 @@
-// Dot products of pairs of dense rows. A part of vector_body.h.
+// Dot products of pairs of dense rows. A part of body.h.
 //
 // Several pairs advance together, to hide the latency of their sums. The last pack overlaps the one
 // before it, with the repeated elements cleared, and narrow rows take narrower packs.
 #pragma once
 
-#include "vector_pack.h"
+#include "pack.h"
 
 namespace sparsefix {
 namespace {

@@ -1,10 +1,10 @@
 // The vector kernels, for vectors of SPARSEFIX_VECTOR_BYTES. Every name here is local to the file
-// that includes it. See vector_kernels.h.
+// that includes it. See kernels.h.
 #pragma once
 
-#include "vector_sddmm.h"
-#include "vector_spmm.h"
-#include "vector_spmv.h"
+#include "sddmm.h"
+#include "spmm.h"
+#include "spmv.h"
 
 namespace sparsefix {
 namespace {

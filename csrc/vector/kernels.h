@@ -1,5 +1,5 @@
-// The loops of _spmm and _sddmm that are written in vectors. vector_body.h is their one body, and
-// vector_portable.cpp, vector_avx2.cpp and vector_avx512.cpp each compile it for an instruction
+// The loops of _spmm and _sddmm that are written in vectors. body.h is their one body, and
+// portable.cpp, avx2.cpp and avx512.cpp each compile it for an instruction
 // set.
 //
 // Everything that the body uses is included here, before those files switch the instruction set.
@@ -13,7 +13,7 @@
 #include <immintrin.h>
 #endif
 
-#include "scalar.h"
+#include "../common/scalar.h"
 #include "simd.h"
 
 #define SPARSEFIX_PRAGMA(...) _Pragma(#__VA_ARGS__)
