@@ -1,4 +1,4 @@
-// What the caller of a primitive knows about a pattern. torchsparsefix/_primitives/pattern.py
+// What the caller of a primitive knows about a pattern. torchsparsefix/_primitives/facts.py
 // defines the same bits.
 #pragma once
 

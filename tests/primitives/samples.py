@@ -9,12 +9,12 @@ import math
 import zlib
 from collections.abc import Callable, Iterator
 from itertools import product
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from torchsparsefix._primitives import reference
-from torchsparsefix._primitives.calls import Pattern
+from torchsparsefix._primitives import facts, reference
 
 INTEGERS = (torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64)
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
@@ -29,6 +29,15 @@ ORDERS = ("canonical", "repeats", "shuffled", "columns")
 WIDTHS = (0, 1, 2, 3, 4, 7, 8, 13, 16, 24, 32, 33, 64, 65, 90, 100, 128, 129, 200, 256, 400, 530)
 
 Samples = Iterator[tuple[str, tuple]]
+
+
+class Pattern(NamedTuple):
+    pointers: Tensor | None
+    indices: Tensor
+    shape: list
+
+    def like(self, pointers, indices):
+        return Pattern(None if self.pointers is None else pointers, indices, self.shape)
 
 
 def seeded(*key) -> torch.Generator:
@@ -171,6 +180,11 @@ def _to_dense(dtype, large) -> Samples:
                 yield f"{label} {tail}", (*p, numbers(dtype, entries(p), *tail))
 
 
+def _coalesce(dtype, large) -> Samples:
+    for number, (label, p) in enumerate(patterns(large)):
+        yield label, (*p, numbers(dtype, entries(p), *[(), (3,), (), (2, 0), ()][number % 5]))
+
+
 def _scatter_add(dtype, large) -> Samples:
     for number, (label, (*p, values)) in enumerate(_to_dense(dtype, large)):
         alpha = -2.0 if dtype.is_floating_point and number % 2 else 1.0
@@ -191,6 +205,13 @@ def _spmm(dtype, large) -> Samples:
     for (label, p, width), transpose in product(_by_width(large), (False, True)):
         dense = numbers(dtype, p.shape[not transpose], width)
         yield f"{label} {transpose}", (*p, numbers(dtype, entries(p)), dense, transpose)
+
+
+def _spmm_add(dtype, large) -> Samples:
+    for number, (label, (*p, values, dense, transpose)) in enumerate(_spmm(dtype, large)):
+        out = numbers(dtype, p[2][transpose], dense.shape[1], seed=2)
+        alpha = -2.0 if dtype.is_floating_point and number % 3 else 1.0
+        yield label, (out, *p, values, dense, transpose, alpha)
 
 
 def _spmm_extreme(dtype, large) -> Samples:
@@ -237,7 +258,9 @@ def _sparse_dot(dtype, large) -> Samples:
 
 SAMPLES: dict[str, Callable[[torch.dtype, bool], Samples]] = {
     "_check": _alone,
+    "_copy": _alone,
     "_sort": _alone,
+    "_coalesce": _coalesce,
     "_transpose": _transpose,
     "_locate": _locate,
     "_gather": _gather,
@@ -246,6 +269,7 @@ SAMPLES: dict[str, Callable[[torch.dtype, bool], Samples]] = {
     "_to_dense": _to_dense,
     "_scatter_add": _scatter_add,
     "_spmm": _spmm,
+    "_spmm_add": _spmm_add,
     "_spmm_extreme": _spmm_extreme,
     "_sddmm": _sddmm,
     "_spgemm": _spgemm,
@@ -254,7 +278,7 @@ SAMPLES: dict[str, Callable[[torch.dtype, bool], Samples]] = {
 
 
 def dtypes_of(name: str) -> tuple[torch.dtype, ...]:
-    if name in ("_check", "_sort", "_transpose", "_locate"):
+    if name in ("_check", "_copy", "_sort", "_transpose", "_locate"):
         return (torch.float32,)  # they take no values
     return tuple(d for d in DTYPES if name != "_spmm_extreme" or not d.is_complex)
 
@@ -265,12 +289,14 @@ def mapped(function: Callable[[Tensor], Tensor], arguments: tuple) -> tuple:
 
 def results(name: str, kernel: Callable, arguments: tuple) -> tuple[Tensor, ...]:
     """What a kernel returns, or what it makes of a copy of its destination."""
-    if name == "_scatter_add":
+    if name in ("_scatter_add", "_spmm_add"):
         out = arguments[0].clone(memory_format=torch.contiguous_format)
         kernel(out, *arguments[1:])
         return (out,)
     returned = kernel(*arguments)
-    return tuple(returned) if isinstance(returned, (tuple, list)) else (returned,)
+    returned = returned if isinstance(returned, (tuple, list)) else (returned,)
+    # Whether a backend measures the longest row is its own affair.
+    return tuple(x if isinstance(x, Tensor) else torch.tensor(x & facts.BITS) for x in returned)
 
 
 def expected(name: str, arguments: tuple) -> tuple[Tensor, ...]:

@@ -30,6 +30,11 @@ def _load(device: str) -> bool:
     return path is not None
 
 
+def _without_facts(name: str) -> Callable[..., Any]:
+    kernel = getattr(reference, name)
+    return lambda *args: kernel(*args[: kernel.__code__.co_argcount])
+
+
 def _fallback(kernel: Callable[..., Any]) -> Callable[..., Any]:
     def run(*args: Any) -> Any:
         device = next(arg for arg in args if isinstance(arg, torch.Tensor)).device.type
@@ -55,7 +60,7 @@ def register() -> None:
     if torch.version.cuda is not None:
         _load("cuda")
     for name in SCHEMAS:
-        LIBRARY.impl(name, _fallback(getattr(reference, name)), "CompositeExplicitAutograd")
+        LIBRARY.impl(name, _fallback(_without_facts(name)), "CompositeExplicitAutograd")
     if choice := os.environ.get("TORCHSPARSEFIX_CPU_BACKEND"):
         select(choice)
 
@@ -92,7 +97,7 @@ def select(name: str) -> None:
     with warnings.catch_warnings():
         warnings.simplefilter("ignore")  # torch warns when a kernel is replaced
         for primitive in SCHEMAS:
-            library.impl(primitive, getattr(reference, primitive), "CPU")
+            library.impl(primitive, _without_facts(primitive), "CPU")
     _forced_reference.append(library)
 
 

@@ -5,10 +5,10 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .facts import CANONICAL
 from .recording import differentiable
 
 _ops = torch.ops.sparsefix
-check = _ops._check.default
 sort = _ops._sort.default
 transpose = _ops._transpose.default
 locate = _ops._locate.default
@@ -22,6 +22,10 @@ spmm_extreme = differentiable("_spmm_extreme")
 sddmm = differentiable("_sddmm")
 spgemm = differentiable("_spgemm")
 sparse_dot = differentiable("_sparse_dot")
+
+
+def check(pointers: Tensor | None, indices: Tensor, shape: tuple[int, ...]) -> bool:
+    return _ops._check.default(pointers, indices, shape) & CANONICAL == CANONICAL
 
 
 def packed_copy(array: Tensor) -> Tensor:

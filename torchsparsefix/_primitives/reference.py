@@ -1,4 +1,7 @@
-"""Each primitive in dense torch calls: its specification, and the backend of last resort."""
+"""Each primitive in dense torch calls: its specification, and the backend of last resort.
+
+These functions take no facts, since those never change a result.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -6,6 +9,7 @@ from collections.abc import Iterator, Sequence
 import torch
 from torch import Tensor
 
+from .facts import CANONICAL, DISORDERED, VALID
 from .faults import pattern_fault
 from .indexing import compress, coordinates, ranges, ravel, unravel
 
@@ -70,9 +74,18 @@ def _chunks(count: int, width: int) -> Iterator[slice]:
     return (slice(start, start + step) for start in range(0, count, step))
 
 
-def _check(pointers: Tensor | None, indices: Tensor, shape: Shape) -> Tensor:
-    """Whether the pattern is canonical, as a 0-dimensional Boolean."""
-    return (_keys(pointers, indices, shape).diff() > 0).all()
+def _check(pointers: Tensor | None, indices: Tensor, shape: Shape, wait: bool = True) -> int:
+    """The facts about a pattern. Without `wait`, a GPU may report no more than VALID."""
+    in_order = (_keys(pointers, indices, shape).diff() > 0).all()
+    return CANONICAL if in_order else VALID | DISORDERED
+
+
+def _copy(pointers: Tensor | None, indices: Tensor, shape: Shape) -> tuple[Tensor, Tensor, int]:
+    """The pattern in new arrays, and what `_check` without `wait` finds, in one pass."""
+    facts = _check(pointers, indices, shape, False)
+    arrays = indices.new_empty(0) if pointers is None else pointers, indices
+    first, second = (array.clone(memory_format=torch.contiguous_format) for array in arrays)
+    return first, second, facts
 
 
 def _sort(pointers: Tensor | None, indices: Tensor, shape: Shape) -> tuple[Tensor, ...]:
@@ -80,6 +93,14 @@ def _sort(pointers: Tensor | None, indices: Tensor, shape: Shape) -> tuple[Tenso
     keys, order = _keys(pointers, indices, shape).sort(stable=True)
     keys, slots = keys.unique_consecutive(return_inverse=True)
     return *_pattern(keys, pointers, shape), order, compress(slots, keys.shape[0])
+
+
+def _coalesce(
+    pointers: Tensor | None, indices: Tensor, shape: Shape, values: Tensor
+) -> tuple[Tensor, ...]:
+    """`_sort` and `_segment_sum` in one call: the sums, and their canonical pattern."""
+    keys, values = _summed(pointers, indices, shape, values)
+    return values, *_pattern(keys, pointers, shape)
 
 
 def _transpose(pointers: Tensor, indices: Tensor, shape: Shape) -> tuple[Tensor, ...]:
@@ -168,7 +189,19 @@ def _spmm(
     dense: Tensor,
     transpose: bool,
 ) -> Tensor:
-    """The matrix, or its transpose, times a dense matrix. Repeats are summed first."""
+    """The matrix, or its transpose, times a dense matrix. Repeats count as their sum."""
+    return _wide_product(pointers, indices, shape, values, dense, transpose)[0].to(dense.dtype)
+
+
+def _wide_product(
+    pointers: Tensor | None,
+    indices: Tensor,
+    shape: Shape,
+    values: Tensor,
+    dense: Tensor,
+    transpose: bool,
+) -> tuple[Tensor, Tensor]:
+    """The product before it is rounded, and the row that each entry adds to."""
     keys, values = _summed(pointers, indices, shape, values)
     coords = unravel(keys, shape)
     rows, cols = coords.flip(0) if transpose else coords
@@ -176,7 +209,28 @@ def _spmm(
     total = values.new_zeros(shape[transpose], dense.shape[1])
     for part in _chunks(keys.shape[0], dense.shape[1]):
         _add_at(total, rows[part], values[part, None] * _wide(dense[cols[part]]))
-    return total.to(dense.dtype)
+    return total, rows
+
+
+def _spmm_add(
+    out: Tensor,
+    pointers: Tensor | None,
+    indices: Tensor,
+    shape: Shape,
+    values: Tensor,
+    dense: Tensor,
+    transpose: bool,
+    alpha: float,
+) -> None:
+    """``out += alpha * _spmm(...)``, rounded once, in the rows that some entry adds to.
+
+    `out` has any strides that do not overlap, and may share memory with any operand. A failure
+    leaves it unchanged. `alpha` is 1 unless the dtype is a real floating-point one.
+    """
+    total, rows = _wide_product(pointers, indices, shape, values, dense, transpose)
+    rows = rows.unique()
+    terms = total[rows] if alpha == 1 else total[rows] * alpha
+    out[rows] = (_wide(out[rows]) + terms).to(out.dtype)
 
 
 def _spmm_extreme(

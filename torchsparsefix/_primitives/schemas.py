@@ -12,6 +12,10 @@ Patterns given together share their form and index dtype, and so does a returned
 coordinates come with an empty ``pointers``. Values have one leading dimension of entries and share
 one dtype. Returned values come before their pattern, since ``torch.library.opcheck`` needs a
 floating-point result first. ``reference.py`` defines what each primitive computes.
+
+The last arguments say what the caller knows of each pattern (see ``facts.py``), so that a kernel
+can skip that work. They never change a result. On a GPU only ``_check`` with `wait` raises for a
+bad index; every other call reports one by a device-side assertion.
 """
 
 import torch
@@ -31,23 +35,32 @@ def _pair(*, compressed: bool) -> str:
 _ANY = _pattern()
 _COMPRESSED = _pattern(compressed=True)
 
+_FACTS = "int facts=0"
+_PAIR_FACTS = "int a_facts=0, int b_facts=0"
+_SPARSE = "(Tensor, Tensor, Tensor)"
+_PRODUCT = f"{_ANY}, Tensor values, Tensor dense, bool transpose"
+
 SCHEMAS = {
-    "_check": f"({_ANY}) -> Tensor",
-    "_sort": f"({_ANY}) -> (Tensor, Tensor, Tensor, Tensor)",
-    "_transpose": f"({_COMPRESSED}) -> (Tensor, Tensor, Tensor)",
-    "_locate": f"({_ANY}, {_pattern('query_')}) -> Tensor",
+    "_check": f"({_ANY}, bool wait=True) -> int",
+    "_copy": f"({_ANY}) -> (Tensor, Tensor, int)",
+    "_sort": f"({_ANY}, {_FACTS}) -> (Tensor, Tensor, Tensor, Tensor)",
+    "_coalesce": f"({_ANY}, Tensor values, {_FACTS}) -> {_SPARSE}",
+    "_transpose": f"({_COMPRESSED}, {_FACTS}) -> (Tensor, Tensor, Tensor)",
+    "_locate": f"({_ANY}, {_pattern('query_')}, {_FACTS}, int query_facts=0) -> Tensor",
     "_gather": "(Tensor values, Tensor positions) -> Tensor",
     "_segment_sum": "(Tensor values, Tensor order, Tensor offsets) -> Tensor",
-    "_merge": f"({_pair(compressed=False)}, bool intersect) -> (Tensor, Tensor, Tensor)",
-    "_to_dense": f"({_ANY}, Tensor values) -> Tensor",
-    "_scatter_add": f"(Tensor(a!) out, {_ANY}, Tensor values, float alpha) -> ()",
-    "_spmm": f"({_ANY}, Tensor values, Tensor dense, bool transpose) -> Tensor",
+    "_merge": f"({_pair(compressed=False)}, bool intersect, {_PAIR_FACTS}) -> {_SPARSE}",
+    "_to_dense": f"({_ANY}, Tensor values, {_FACTS}) -> Tensor",
+    "_scatter_add": f"(Tensor(a!) out, {_ANY}, Tensor values, float alpha, {_FACTS}) -> ()",
+    "_spmm": f"({_PRODUCT}, {_FACTS}) -> Tensor",
+    "_spmm_add": f"(Tensor(a!) out, {_PRODUCT}, float alpha, {_FACTS}) -> ()",
     "_spmm_extreme": (
-        f"({_COMPRESSED}, Tensor values, Tensor dense, bool minimum, bool positions) -> Tensor"
+        f"({_COMPRESSED}, Tensor values, Tensor dense, bool minimum, bool positions, {_FACTS})"
+        " -> Tensor"
     ),
-    "_sddmm": f"({_ANY}, Tensor x, Tensor y) -> Tensor",
-    "_spgemm": f"({_pair(compressed=True)}) -> (Tensor, Tensor, Tensor)",
-    "_sparse_dot": f"({_COMPRESSED}, {_pair(compressed=True)}) -> Tensor",
+    "_sddmm": f"({_ANY}, Tensor x, Tensor y, {_FACTS}) -> Tensor",
+    "_spgemm": f"({_pair(compressed=True)}, {_PAIR_FACTS}) -> {_SPARSE}",
+    "_sparse_dot": f"({_COMPRESSED}, {_pair(compressed=True)}, {_FACTS}, {_PAIR_FACTS}) -> Tensor",
 }
 
 LIBRARY = torch.library.Library("sparsefix", "DEF")
