@@ -3,6 +3,7 @@
 #pragma once
 
 #include <limits>
+#include <numeric>
 
 #include "counts.h"
 #include "facts.h"
@@ -83,6 +84,15 @@ inline bool overlap(const Tensor& a, const Tensor& b) {
     return begin(t) + t.numel() * aoti_torch_dtype_element_size(dtype_code(t));
   };
   return begin(a) < end(b) && begin(b) < end(a);
+}
+
+// Whether two elements of a matrix that has some lie at one address.
+inline bool overlaps_itself(const Tensor& matrix) {
+  const int64_t rows = matrix.size(0), cols = matrix.size(1);
+  const int64_t down = matrix.stride(0), across = matrix.stride(1);
+  if (down == 0 || across == 0) return (down == 0 && rows > 1) || (across == 0 && cols > 1);
+  const int64_t common = std::gcd(down, across);
+  return across / common < rows && down / common < cols;
 }
 
 inline void require_alike(const Tensor& a, const Tensor& b) {

@@ -82,4 +82,13 @@ inline void sparse_dot(const Pattern& wanted, const Pattern& a, const Tensor& a_
           "the shapes of the pattern and the operands do not match");
 }
 
+inline void spmm_add(const Tensor& out, const Pattern& matrix, const Tensor& values,
+                     const Tensor& dense, bool transpose) {
+  spmm(matrix, values, dense, transpose);
+  require_alike(out, values);
+  require(out.dim() == 2 && out.size(0) == matrix.shape[transpose] && out.size(1) == dense.size(1),
+          "out must have the shape of the product");
+  require(out.numel() == 0 || !overlaps_itself(out), "the elements of out must not overlap");
+}
+
 }  // namespace sparsefix::operands

@@ -30,18 +30,33 @@ bool keys_in_order(const Entries& pattern, int64_t begin, int64_t end) {
   return true;
 }
 
-Tensor check(OptionalTensor pointers, Tensor indices, Shape shape) {
-  const Entries pattern(pointers, indices, std::move(shape));
+Facts examine(const Entries& pattern) {
   const bool in_order = is_canonical(pattern);
   if (!in_order) require_bounds(pattern);
-  Tensor out = new_tensor(indices, {}, dtype_code<bool>());
-  *mutable_data<bool>(out) = in_order;
-  return out;
+  return Facts::found(in_order);
+}
+
+int64_t check(OptionalTensor pointers, Tensor indices, Shape shape, bool /*wait*/) {
+  return examine(Entries(pointers, indices, std::move(shape))).bits;
+}
+
+std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices, Shape shape) {
+  const Entries pattern(pointers, indices, std::move(shape));
+  const auto clone = [](const Tensor& from, const Shape& sizes) {
+    Tensor to = new_tensor(from, sizes);
+    std::copy_n(data<char>(from), to.numel() * element_bytes(to), mutable_data<char>(to));
+    return to;
+  };
+  return {pattern.compressed() ? clone(*pattern.pointers, {pattern.rows() + 1})
+                               : new_tensor(indices, {0}),
+          clone(pattern.indices, pattern.index_shape(pattern.count)), examine(pattern).bits};
 }
 
 }  // namespace
 
 bool is_canonical(const Entries& pattern) {
+  if (pattern.facts.canonical()) return true;
+  if (pattern.facts.has(Facts::kDisordered)) return false;
   std::atomic<bool> in_order{true};
   if (pattern.compressed()) {
     pattern.with_rows([&](const auto& matrix) {
@@ -59,6 +74,7 @@ bool is_canonical(const Entries& pattern) {
 }
 
 void require_bounds(const Entries& pattern) {
+  if (pattern.facts.valid()) return;
   parallel_ranges(pattern.count, 4 * kGrain, [&](int64_t begin, int64_t end) {
     if (pattern.compressed()) {
       require_in_bounds(pattern.with_rows([&](const auto& matrix) {
@@ -78,6 +94,9 @@ void require_canonical(const Entries& pattern) {
   fail("the pattern must be canonical: sorted, and without repeats");
 }
 
-STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_check", TORCH_BOX(&check)); }
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) {
+  m.impl("_check", TORCH_BOX(&check));
+  m.impl("_copy", TORCH_BOX(&copy));
+}
 
 }  // namespace sparsefix

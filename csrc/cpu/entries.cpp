@@ -96,7 +96,8 @@ Entries::Entries(Pattern pattern)
       pointers_(compressed() ? pointers->const_data_ptr() : nullptr),
       indices_(indices.const_data_ptr()),
       narrow_(holds<int32_t>(indices)) {
-  if (compressed()) with_rows([](const auto& matrix) { require_pointers(matrix); });
+  if (compressed() && !facts.valid())
+    with_rows([](const auto& matrix) { require_pointers(matrix); });
 }
 
 void Entries::keys(int64_t begin, int64_t end, const Shape& radices, int64_t* out) const {

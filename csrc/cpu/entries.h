@@ -2,9 +2,9 @@
 #pragma once
 
 #include "../common/operands.h"
+#include "../vector/simd.h"
 #include "buffers.h"
 #include "parallel.h"
-#include "../vector/simd.h"
 
 namespace sparsefix {
 
@@ -82,8 +82,9 @@ void parallel_rows(const Rows<I>& matrix, int64_t grain, const F& body) {
 class Entries : public Pattern {
  public:
   explicit Entries(Pattern pattern);
-  Entries(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in)
-      : Entries(Pattern(pointers_in, indices_in, std::move(shape_in))) {}
+  Entries(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in,
+          int64_t known = 0)
+      : Entries(Pattern(pointers_in, indices_in, std::move(shape_in), known)) {}
 
   template <class I>
   Rows<I> as_rows() const {

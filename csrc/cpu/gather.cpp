@@ -25,8 +25,7 @@ void gather_range(const T* values, int64_t count, int64_t stride, int64_t width,
 }
 
 Tensor gather(Tensor values, Tensor positions_in) {
-  require(values.dim() > 0 && positions_in.dim() == 1,
-          "expected values with a dimension of entries, and one-dimensional positions");
+  operands::gather(values, positions_in);
   const Tensor positions = packed(positions_in);
   const DenseRows rows(values);
   const int64_t count = values.size(0);

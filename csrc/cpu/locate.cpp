@@ -61,9 +61,10 @@ class KeyTable {
 };
 
 Tensor locate(OptionalTensor pointers, Tensor indices, Shape shape, OptionalTensor query_pointers,
-              Tensor query_indices, Shape query_shape) {
-  const Entries pattern(pointers, indices, std::move(shape));
-  const Entries query(query_pointers, query_indices, std::move(query_shape));
+              Tensor query_indices, Shape query_shape, int64_t facts, int64_t query_facts) {
+  const Entries pattern(pointers, indices, std::move(shape), facts);
+  const Entries query(query_pointers, query_indices, std::move(query_shape), query_facts);
+  operands::locate(pattern, query);
   require_canonical(pattern);
   const KeyTable table(pattern, query.count);
   Tensor out = new_tensor(query_indices, {query.count}, dtype_code<int64_t>());

@@ -138,15 +138,10 @@ std::optional<Merged> merge_canonical(const Sparse& a, const Sparse& b, bool int
 
 Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
              OptionalTensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values,
-             bool intersect) {
-  const Entries a(a_pointers, a_indices, std::move(a_shape));
-  const Entries b(b_pointers, b_indices, std::move(b_shape));
-  require_alike(a, b);
-  require_alike(a_values, b_values);
-  require_values(a, a_values);
-  require_values(b, b_values);
-  require(a.shape == b.shape && has_shape(b_values, with_tail({b.count}, a_values)),
-          "the operands must have the same shape");
+             bool intersect, int64_t a_facts, int64_t b_facts) {
+  const Entries a(a_pointers, a_indices, std::move(a_shape), a_facts);
+  const Entries b(b_pointers, b_indices, std::move(b_shape), b_facts);
+  operands::merge(a, a_values, b, b_values);
   auto merged = merge_canonical({a, packed(a_values)}, {b, packed(b_values)}, intersect);
   if (!merged) merged = merge_canonical(canonical(a, a_values), canonical(b, b_values), intersect);
   require(merged.has_value(), "the indices changed while in use");

@@ -69,8 +69,9 @@ void for_each_element(const Entries& pattern, int64_t begin, int64_t end, int64_
   }
 }
 
-Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values) {
-  const Entries given(pointers, indices, std::move(shape));
+Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+                int64_t facts) {
+  const Entries given(pointers, indices, std::move(shape), facts);
   require_values(given, values);
   Tensor out = new_tensor(values, with_tail(given.shape, values));
   const Sparse sparse = canonical(given, values);
@@ -95,12 +96,9 @@ Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor val
 }
 
 void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
-                 double alpha) {
-  const Entries given(pointers, indices, std::move(shape));
-  require_values(given, values);
-  require_alike(out, values);
-  require(out.is_contiguous() && has_shape(out, with_tail(given.shape, values)),
-          "out must be contiguous, and have the shape of the sparse tensor");
+                 double alpha, int64_t facts) {
+  const Entries given(pointers, indices, std::move(shape), facts);
+  operands::scatter_add(out, given, values);
   Sparse sparse = canonical(given, values);
   if (overlap(out, sparse.values) || overlap(out, sparse.pattern.indices) ||
       (given.compressed() && overlap(out, *sparse.pattern.pointers))) {

@@ -3,9 +3,9 @@
 //
 // Entries are independent, so tasks take equal numbers of them whatever the rows. A long dot
 // product is summed in spans, and the spans in double.
+#include "../vector/kernels.h"
 #include "dense.h"
 #include "primitives.h"
-#include "../vector/kernels.h"
 
 namespace sparsefix {
 namespace {
@@ -46,13 +46,10 @@ void dot_block(RowDots<T> dots, T* out) {
   }
 }
 
-Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x_in, Tensor y_in) {
-  const Entries pattern(pointers, indices, std::move(shape));
-  require(pattern.dims() == 2, "expected the pattern of a matrix");
-  require_dense(x_in, pattern.rows());
-  require_dense(y_in, pattern.cols());
-  require_alike(x_in, y_in);
-  require(x_in.size(1) == y_in.size(1), "x and y must have the same width");
+Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x_in, Tensor y_in,
+             int64_t facts) {
+  const Entries pattern(pointers, indices, std::move(shape), facts);
+  operands::sddmm(pattern, x_in, y_in);
   Tensor out = new_tensor(x_in, {pattern.count});
   const DenseRows x(x_in), y(y_in);
   dispatch_value(out, [&](auto tag) {

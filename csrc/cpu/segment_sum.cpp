@@ -92,10 +92,18 @@ Tensor sum_runs(const Tensor& values, const Rows<int64_t>& runs) {
 }
 
 Tensor segment_sum(Tensor values, Tensor order, Tensor offsets) {
-  require(values.dim() > 0, "values must have a dimension of entries");
-  require(holds<int64_t>(order), "order and offsets must be int64");
+  operands::segment_sum(values, order, offsets);
   const Entries runs(offsets, order, {offsets.numel() - 1, values.size(0)});
   return sum_runs(values, runs.as_rows<int64_t>());
+}
+
+std::tuple<Tensor, Tensor, Tensor> coalesce(OptionalTensor pointers, Tensor indices, Shape shape,
+                                            Tensor values, int64_t facts) {
+  const Entries pattern(pointers, indices, std::move(shape), facts);
+  require_values(pattern, values);
+  const Sparse out = coalesced(pattern, values);
+  return {out.values, pattern.compressed() ? *out.pattern.pointers : new_tensor(indices, {0}),
+          out.pattern.indices};
 }
 
 }  // namespace
@@ -107,6 +115,9 @@ Sparse coalesced(const Entries& pattern, const Tensor& values) {
   return {Entries(pattern.like(sorted.pointers, sorted.indices)), sum_runs(values, runs)};
 }
 
-STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_segment_sum", TORCH_BOX(&segment_sum)); }
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) {
+  m.impl("_segment_sum", TORCH_BOX(&segment_sum));
+  m.impl("_coalesce", TORCH_BOX(&coalesce));
+}
 
 }  // namespace sparsefix

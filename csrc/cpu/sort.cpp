@@ -248,8 +248,8 @@ Sorted copy_of(const Entries& pattern) {
 }
 
 std::tuple<Tensor, Tensor, Tensor, Tensor> sort(OptionalTensor pointers, Tensor indices,
-                                                Shape shape) {
-  const Sorted out = sort_entries(Entries(pointers, indices, std::move(shape)));
+                                                Shape shape, int64_t facts) {
+  const Sorted out = sort_entries(Entries(pointers, indices, std::move(shape), facts));
   return {out.pointers, out.indices, out.order, out.offsets};
 }
 

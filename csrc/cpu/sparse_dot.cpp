@@ -43,16 +43,12 @@ T dot(Row<T, I> a, Row<T, I> b) {
 
 Tensor sparse_dot(Tensor pointers, Tensor indices, Shape shape, Tensor a_pointers, Tensor a_indices,
                   Shape a_shape, Tensor a_values_in, Tensor b_pointers, Tensor b_indices,
-                  Shape b_shape, Tensor b_values_in) {
-  const Entries pattern(pointers, indices, std::move(shape));
-  const Entries a(a_pointers, a_indices, std::move(a_shape));
-  const Entries b(b_pointers, b_indices, std::move(b_shape));
-  require_alike(a, b);
-  require_alike(a_values_in, b_values_in);
-  require_matrix(a, a_values_in);
-  require_matrix(b, b_values_in);
-  require(a.rows() == pattern.rows() && b.rows() == pattern.cols() && a.cols() == b.cols(),
-          "the shapes of the pattern and the operands do not match");
+                  Shape b_shape, Tensor b_values_in, int64_t facts, int64_t a_facts,
+                  int64_t b_facts) {
+  const Entries pattern(pointers, indices, std::move(shape), facts);
+  const Entries a(a_pointers, a_indices, std::move(a_shape), a_facts);
+  const Entries b(b_pointers, b_indices, std::move(b_shape), b_facts);
+  operands::sparse_dot(pattern, a, a_values_in, b, b_values_in);
   require_canonical(a);
   require_canonical(b);
   const Tensor a_values = packed(a_values_in), b_values = packed(b_values_in);

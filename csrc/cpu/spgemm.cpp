@@ -245,14 +245,11 @@ Tensor renumber(const Tensor& like, const Rows<I>& b, I* numbers) {
 
 std::tuple<Tensor, Tensor, Tensor> spgemm(Tensor a_pointers, Tensor a_indices, Shape a_shape,
                                           Tensor a_values, Tensor b_pointers, Tensor b_indices,
-                                          Shape b_shape, Tensor b_values) {
-  const Entries a(a_pointers, a_indices, std::move(a_shape));
-  const Entries b(b_pointers, b_indices, std::move(b_shape));
-  require_alike(a, b);
-  require_alike(a_values, b_values);
-  require_matrix(a, a_values);
-  require_matrix(b, b_values);
-  require(a.cols() == b.rows(), "a has ", a.cols(), " columns, but b has ", b.rows(), " rows");
+                                          Shape b_shape, Tensor b_values, int64_t a_facts,
+                                          int64_t b_facts) {
+  const Entries a(a_pointers, a_indices, std::move(a_shape), a_facts);
+  const Entries b(b_pointers, b_indices, std::move(b_shape), b_facts);
+  operands::spgemm(a, a_values, b, b_values);
   require_canonical(a);
   require_canonical(b);
   return b.with_rows([&](auto right) {

@@ -6,9 +6,9 @@
 // them; if they are not canonical, the matrix is coalesced and the product starts again.
 #include <atomic>
 
+#include "../vector/kernels.h"
 #include "dense.h"
 #include "primitives.h"
-#include "../vector/kernels.h"
 
 namespace sparsefix {
 namespace {
@@ -125,12 +125,10 @@ bool multiply_sorted(int dim, const Sparse& a, const DenseRows& dense, const Ten
 }
 
 Tensor spmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, Tensor dense_in,
-            bool transpose) {
-  Sparse a{Entries(pointers, indices, std::move(shape)), packed(values)};
-  require_matrix(a.pattern, values);
-  require_alike(values, dense_in);
+            bool transpose, int64_t facts) {
+  Sparse a{Entries(pointers, indices, std::move(shape), facts), packed(values)};
+  operands::spmm(a.pattern, values, dense_in, transpose);
   const int dim = transpose ? 1 : 0;
-  require_dense(dense_in, a.pattern.shape[1 - dim]);
   Tensor out = new_tensor(values, {a.pattern.shape[dim], dense_in.size(1)});
   if (out.numel() == 0 || dense_in.numel() == 0) {
     require_bounds(a.pattern);

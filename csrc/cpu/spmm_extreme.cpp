@@ -101,11 +101,9 @@ void reduce_rows(const Stretch<T>& p, int64_t left) {
 }
 
 Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_in, Tensor dense_in,
-                    bool minimum, bool positions) {
-  const Entries pattern(pointers, indices, std::move(shape));
-  require_matrix(pattern, values_in);
-  require_alike(values_in, dense_in);
-  require_dense(dense_in, pattern.cols());
+                    bool minimum, bool positions, int64_t facts) {
+  const Entries pattern(pointers, indices, std::move(shape), facts);
+  operands::spmm(pattern, values_in, dense_in, false);
   const Tensor values = packed(values_in);
   const DenseRows dense(dense_in);
   Tensor out = new_tensor(values, {pattern.rows(), dense.width},

@@ -91,8 +91,9 @@ Sparse group_values(int dim, const Entries& pattern, const Tensor& values) {
   return {Entries(pointers, indices, {pattern.shape[dim], pattern.shape[1 - dim]}), moved};
 }
 
-std::tuple<Tensor, Tensor, Tensor> transpose(Tensor pointers_in, Tensor indices_in, Shape shape) {
-  const Entries pattern(pointers_in, indices_in, std::move(shape));
+std::tuple<Tensor, Tensor, Tensor> transpose(Tensor pointers_in, Tensor indices_in, Shape shape,
+                                             int64_t facts) {
+  const Entries pattern(pointers_in, indices_in, std::move(shape), facts);
   const Tensor pointers = new_pointers(pattern, pattern.cols(), dtype_code(indices_in));
   const Tensor indices = new_tensor(pointers, {pattern.count});
   const Tensor order = new_tensor(pointers, {pattern.count}, dtype_code<int64_t>());
