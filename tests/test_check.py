@@ -11,10 +11,10 @@ import pytest
 import torch
 
 import torchsparsefix
-from torchsparsefix._check import isolation
-from torchsparsefix._check.case import Case, Group, require
-from torchsparsefix._check.cases import GROUPS
-from torchsparsefix._check.command import main
+from torchsparsefix._selftest import isolation
+from torchsparsefix._selftest.case import Case, Group, require
+from torchsparsefix._selftest.cases import GROUPS
+from torchsparsefix._selftest.command import main
 from torchsparsefix._primitives import backends
 
 _damage = []

@@ -5,8 +5,8 @@ from pathlib import Path
 import pytest
 import torch
 
-from torchsparsefix._check import case as helpers
-from torchsparsefix._check.cases import GROUPS
+from torchsparsefix._selftest import case as helpers
+from torchsparsefix._selftest.cases import GROUPS
 
 CASES = [case for group in GROUPS for case in group.cases]
 

@@ -13,8 +13,7 @@ from torch.utils.checkpoint import checkpoint
 
 import torchsparsefix
 from torchsparsefix import ops, sparse_mode
-from torchsparsefix._patching.table import TABLE
-from torchsparsefix._primitives import calls, vendor
+from torchsparsefix._dispatch.overrides import table
 
 from .samples import PLAIN_FORMS, assert_equal, seeded, sparse_sample
 
@@ -47,7 +46,7 @@ def test_plain_spellings_reach_our_kernels_only_while_patched(layout):
         (lambda: torch.sparse.mm(a, x), "_spmm"),
         (lambda: a.to_dense(), "_to_dense"),
         (lambda: torch.ones(3, 3).add_(a), "_scatter_add"),
-        (lambda: torch.sparse_coo_tensor([[1, 0]], [1, 2], (2,)).coalesce(), "_sort"),
+        (lambda: torch.sparse_coo_tensor([[1, 0]], [1, 2], (2,)).coalesce(), "_coalesce"),
     ]:
         assert primitive in primitives_run_by(call)
         with torchsparsefix.unpatched():
@@ -59,7 +58,7 @@ def test_plain_spellings_reach_our_kernels_only_while_patched(layout):
 def test_unpatch_restores_every_dispatch_table():
     code = f"""
 import torch
-names = {sorted({f"aten::{entry.name}" for entry in TABLE})}
+names = {sorted({entry.name for entry in table()})}
 def tables():
     return [torch._C._dispatch_dump_table(name) for name in names]
 import torch._meta_registrations
@@ -98,8 +97,8 @@ atexit.register(lambda: (a + a).to_dense())
 
 def test_dense_operators_keep_their_own_kernels():
     only_sparse_code_calls = ("sparse", "coalesce", "to_dense")
-    for entry in TABLE:
-        if not all(key.startswith("Sparse") for key in entry.keys):
+    for entry in table():
+        if not entry.key.startswith("Sparse"):
             assert any(word in entry.name for word in only_sparse_code_calls)
 
 
@@ -240,18 +239,3 @@ def test_data_loader_workers(start):
         timeout=120,
     )
     assert list(loader) == [4, 90_000]
-
-
-@pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="stands in for cuSPARSE with MKL")
-def test_vendor_product_serves_only_what_it_gets_right():
-    pattern = calls.Pattern(torch.tensor([0, 2, 3]), torch.tensor([0, 1, 1]), (2, 2))
-    values, x = torch.tensor([1.0, 2.0, 3.0]), torch.randn(4, 2).t()
-    assert vendor.serves(pattern, values, x)
-    assert_close(vendor.spmm(pattern, values, x), calls.spmm(*pattern, values, x, False))
-    assert not vendor.serves(pattern._replace(indices=torch.tensor([1, 0, 1])), values, x)
-    assert not vendor.serves(pattern, values.half(), x.half())
-    torch.use_deterministic_algorithms(True)
-    try:
-        assert not vendor.serves(pattern, values, x)
-    finally:
-        torch.use_deterministic_algorithms(False)

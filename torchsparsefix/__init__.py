@@ -9,14 +9,10 @@ tensor([ True, False])
 
 import importlib as _importlib
 import os as _os
-from types import ModuleType as _ModuleType
+import warnings as _warnings
+from typing import Any as _Any
 
-from . import _requirements  # noqa: F401
-
-# isort: split
-from . import compat, ops
-from ._mode import sparse_mode
-from ._patching import is_patched, patch, unpatch, unpatched
+from ._torch.version import MissingName as _MissingName
 from ._version import __version__
 
 __all__ = [
@@ -30,12 +26,36 @@ __all__ = [
     "unpatched",
 ]
 
+_fault: str | None = None
 
-def __getattr__(name: str) -> _ModuleType:
+try:
+    # isort: split
+    from . import (
+        _operators,  # noqa: F401
+        compat,
+        ops,
+    )
+    from ._dispatch import overrides as _overrides
+    from ._dispatch.mode import sparse_mode
+    from ._dispatch.overrides import is_patched, patch, unpatch, unpatched
+    from ._distributed import all_reduce as _all_reduce  # noqa: F401
+
+    _overrides.table()
+except _MissingName as _error:
+    from ._absent import is_patched, unpatch, unpatched  # type: ignore[assignment]
+
+    _fault = str(_error)
+    _warnings.warn(_fault, stacklevel=2)
+    for _name in ("compat", "ops", "patch", "sparse_mode"):
+        globals().pop(_name, None)
+else:
+    if _os.environ.get("TORCHSPARSEFIX_AUTOPATCH", "1").lower() not in ("0", "false", "no", "off"):
+        patch()
+
+
+def __getattr__(name: str) -> _Any:
+    if _fault and name in (*__all__, "distributed"):
+        raise ImportError(_fault)
     if name == "distributed":  # loaded on first use, since torch.distributed is optional
         return _importlib.import_module(".distributed", __name__)
     raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
-
-
-if _os.environ.get("TORCHSPARSEFIX_AUTOPATCH", "1").lower() not in ("0", "false", "no", "off"):
-    patch()

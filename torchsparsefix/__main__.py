@@ -2,7 +2,7 @@
 
 import sys
 
-from ._check.command import main
+from ._selftest.command import main
 
 if __name__ == "__main__":
     sys.exit(main())

@@ -6,20 +6,24 @@ They are differentiable in every value, take Boolean values, and form no entries
 import torch as _torch
 from torch import Tensor as _Tensor
 
+from ._autograd.dense import with_dense_gradient as _with_dense_gradient
+from ._dispatch.promotion import shared as _shared
 from ._layouts.elements import elements as _elements
-from ._layouts.parts import from_coordinates as _from_coordinates
+from ._layouts.parts import COO as _COO
+from ._layouts.parts import Parts as _Parts
+from ._operators.sparse_sparse import sparse_sparse as _sparse_sparse
 from ._primitives import calls as _calls
+from ._primitives.facts import VALID as _VALID
 from ._primitives.faults import coordinate_fault as _coordinate_fault
-from ._primitives.recording import with_dense_gradient as _with_dense_gradient
-from .ops._operands import common_dtype as _common_dtype
-from .ops._spgemm import sparse_sparse as _sparse_sparse
+from ._primitives.pattern import Pattern as _Pattern
 
 __all__ = ["coalesce", "spmm", "spspmm", "transpose"]
 
 _OPS = ("add", "sum", "mean", "min", "max", "mul")
 
 
-def _index(name: str, index: _Tensor, value: _Tensor | None, m: int, n: int) -> _Tensor:
+def _pattern(name: str, index: _Tensor, value: _Tensor | None, m: int, n: int) -> _Pattern:
+    """The checked pattern of an argument."""
     if index.dim() != 2 or index.shape[0] != 2 or index.dtype not in (_torch.int32, _torch.int64):
         raise RuntimeError(
             f"argument '{name}' must be int32 or int64 of shape (2, entries), "
@@ -30,14 +34,14 @@ def _index(name: str, index: _Tensor, value: _Tensor | None, m: int, n: int) -> 
             f"argument '{name}' has {index.shape[1]} entries, "
             f"but their values have shape {tuple(value.shape)}"
         )
-    index = index.long()
+    pattern = _Pattern(None, index.long(), (m, n))
     if not _torch.compiler.is_compiling() and not index.is_meta:
         try:
-            _calls.check(None, index, (m, n))
+            _calls.inspect(pattern)
         except RuntimeError as error:
-            fault = _coordinate_fault(index, (m, n)) or error
+            fault = _coordinate_fault(pattern.indices, (m, n)) or error
             raise RuntimeError(f"argument '{name}' is not valid: {fault}") from None
-    return index
+    return pattern
 
 
 def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Tensor:
@@ -50,7 +54,7 @@ def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Te
     tensor([[12],
             [ 3]])
     """
-    index = _index("index", index, value, m, n)
+    pattern = _pattern("index", index, value, m, n)
     if matrix.dim() == 1:
         matrix = matrix[:, None]
     if matrix.dim() < 2 or matrix.shape[-2] != n or value.dim() != 1:
@@ -60,10 +64,10 @@ def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Te
         )
     dtype = _torch.promote_types(value.dtype, matrix.dtype)
     if value.dtype != dtype:  # duplicates are summed in their own dtype
-        _, index, order, offsets = _calls.sort(None, index, (m, n))
-        value = _calls.segment_sum(value, order, offsets).to(dtype)
+        pattern, value = _calls.coalesce(pattern, value)
+        value = value.to(dtype)
     columns = matrix.to(dtype).movedim(-2, 0)
-    out = _calls.spmm(None, index, (m, n), value, columns.flatten(1), False)
+    out = _calls.spmm(pattern, value, columns.flatten(1))
     if matrix.dim() == 2:
         return out
     out = out.view(m, *columns.shape[1:]).movedim(0, -2).contiguous()
@@ -92,15 +96,15 @@ def spspmm(
     given = [value for value in (valueA, valueB) if value is not None]
     if any(value.dim() != 1 for value in given):
         raise RuntimeError("spspmm needs one value for each entry")
-    dtype = _common_dtype(*given) if given else _torch.bool
+    dtype = _shared(*given) if given else _torch.bool
     operands = []
     for name, index, value, shape in (
         ("indexA", indexA, valueA, (m, k)),
         ("indexB", indexB, valueB, (k, n)),
     ):
-        index = _index(name, index, value, *shape)
+        pattern = _pattern(name, index, value, *shape)
         value = index.new_ones(index.shape[1], dtype=dtype) if value is None else value
-        operands.append(_from_coordinates(index, value, shape))
+        operands.append(_Parts(_COO, shape, pattern, value))
     product = _elements(_sparse_sparse(*operands))
     return product.pattern.indices, product.values if given else None
 
@@ -116,8 +120,12 @@ def coalesce(
     """
     if op not in _OPS:
         raise ValueError(f"op must be one of {_OPS}, not {op!r}")
-    _, index, order, offsets = _calls.sort(None, _index("index", index, value, m, n), (m, n))
-    return index, None if value is None else _combine(value, order, offsets, op)
+    return _coalesced(_pattern("index", index, value, m, n), value, op)
+
+
+def _coalesced(pattern: _Pattern, value: _Tensor | None, op: str) -> tuple[_Tensor, _Tensor | None]:
+    pattern, order, offsets = _calls.sort(pattern)
+    return pattern.indices, None if value is None else _combine(value, order, offsets, op)
 
 
 def _combine(value: _Tensor, order: _Tensor, offsets: _Tensor, op: str) -> _Tensor:
@@ -128,9 +136,8 @@ def _combine(value: _Tensor, order: _Tensor, offsets: _Tensor, op: str) -> _Tens
         if value.is_complex():
             raise RuntimeError(f"op='{op}' needs an order, which {value.dtype} does not have")
         flat, ones = value.reshape(value.shape[0], tail.numel()), value.new_ones(value.shape[0])
-        best = _calls.spmm_extreme(
-            offsets, order, (runs, len(order)), ones, flat, op == "min", False
-        )
+        segments = _Pattern(offsets, order, (runs, len(order)), _VALID)
+        best = _calls.spmm_extreme(segments, ones, flat, minimum=op == "min")
         return best.view(runs, *tail)
     counts = offsets.diff()
     inexact = value.is_floating_point() or value.is_complex()
@@ -152,5 +159,6 @@ def transpose(
     (tensor([[0, 2],
             [1, 0]]), tensor([6, 5]))
     """
-    index = _index("index", index, value, m, n).flip(0)
-    return coalesce(index, value, n, m) if coalesced else (index, value)
+    index = _pattern("index", index, value, m, n).indices.flip(0)
+    flipped = _Pattern(None, index, (n, m), _VALID)
+    return _coalesced(flipped, value, "add") if coalesced else (index, value)

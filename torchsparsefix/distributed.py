@@ -8,12 +8,10 @@ from torch import Tensor as _Tensor
 
 from ._distributed import product as _product
 from ._distributed import split as _split
-from .ops._operands import operator as _operator
 
 __all__ = ["split_rows", "spmm"]
 
 
-@_operator
 def split_rows(a: _Tensor, shards: int) -> list[_Tensor]:
     """`a` as `shards` CSR matrices of consecutive rows, balanced by entries. Nothing is sent.
 
@@ -42,5 +40,5 @@ def spmm(a: _Tensor, x: _Tensor, *, group: "_dist.ProcessGroup | None" = None) -
     tensor([[201.]])
     """
     if group is None and not (_dist.is_available() and _dist.is_initialized()):
-        return _product.local_product(*_product.local_operands(a, x))
+        return _product.whole_product(a, x)
     return _product.sharded_product(a, x, group)

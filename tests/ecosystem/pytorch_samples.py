@@ -13,7 +13,7 @@ from collections import Counter
 import torch
 
 import torchsparsefix
-from torchsparsefix._check.case import well_formed
+from torchsparsefix._selftest.case import well_formed
 
 LAYOUTS = [torch.sparse_coo, torch.sparse_csr, torch.sparse_csc, torch.sparse_bsr, torch.sparse_bsc]
 DTYPES = [torch.float64, torch.complex128, torch.int64]

@@ -212,7 +212,7 @@ def test_plain_product_keeps_stocks_dense_gradient(device):
 
 
 def test_huge_dense_gradient_warns_once():
-    torchsparsefix._patching.products._warned.clear()
+    torchsparsefix._autograd.dense._warned.clear()
     a = torch.sparse_coo_tensor([[0], [0]], [1.0], (20_000, 20_000), requires_grad=True)
     x = torch.ones(20_000, 1)
     with pytest.warns(UserWarning, match=r"1\.5 GiB.*torch\.sparse\.mm.*sparse_mode") as caught:

@@ -9,40 +9,31 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._C import DispatchKey, DispatchKeySet
+
+from .._dispatch.overrides import OTHERS, Override
+from .._torch.arrays import coo_indices, coo_values, new_coo
+from .._torch.library import Stock
 
 
 def _with_values(tensor: Tensor, values: Tensor) -> Tensor:
     shape = (*tensor.shape[: tensor.sparse_dim()], *values.shape[1:])
-    return torch.sparse_coo_tensor(
-        tensor._indices(), values, shape, is_coalesced=tensor.is_coalesced(), check_invariants=False
-    )
+    return new_coo(coo_indices(tensor), values, shape, tensor.is_coalesced())
 
 
-def _view_as_real(stock: Any, keys: DispatchKeySet, tensor: Tensor) -> Tensor:
-    if stock is None:
-        view = _with_values(tensor, torch.view_as_real(tensor._values()))
+def _view_as_real(stock: Stock, tensor: Tensor) -> Tensor:
+    if stock.exists:
+        view = stock(tensor)
     else:
-        view = stock.call_boxed(keys, tensor)
-    vars(view)["_viewed"] = tensor  # `_base` is not recorded for inference tensors
+        view = _with_values(tensor, torch.view_as_real(coo_values(tensor)))
+    vars(view)["_viewed"] = tensor  # its base is not recorded for inference tensors
     return view
 
 
-def _start(tensors: list[Tensor], *args: Any) -> Any:
-    """The dense key's kernel only hands the tensors to the backend, which takes sparse ones too.
-
-    Calling the kept stock kernel would hold the GIL while waiting for gloo's queue, whose threads
-    wait for the GIL to free tensors. `redispatch` releases it.
-    """
-    key = DispatchKey.CUDA if tensors[0].is_cuda else DispatchKey.CPU
-    return torch.ops.c10d.allreduce_.default.redispatch(DispatchKeySet(key), tensors, *args)
-
-
-def _all_reduce(tensors: list[Tensor], *args: Any) -> Any:
+def _all_reduce(start: Any, tensors: list[Tensor], *args: Any) -> Any:
     if not any(tensor.dtype is torch.int16 or hasattr(tensor, "_viewed") for tensor in tensors):
-        return _start(tensors, *args)
+        return start(tensors, *args)
     sent = [tensor.int() if tensor.dtype is torch.int16 else tensor for tensor in tensors]
-    _, work = _start(sent, *args)
+    _, work = start(sent, *args)
     if work is not None:
         torch.distributed.Work.unbox(work).wait()
     with torch.no_grad():
@@ -50,18 +41,23 @@ def _all_reduce(tensors: list[Tensor], *args: Any) -> Any:
             if total is not tensor:
                 total.data = tensor.copy_(total.short())  # the work's future holds `total`
             elif (viewed := getattr(tensor, "_viewed", None)) is not None:
-                viewed.copy_(_with_values(total, torch.view_as_complex(total._values())))
+                viewed.copy_(_with_values(total, torch.view_as_complex(coo_values(total))))
     return tensors, work
 
 
-def install() -> list[torch.library.Library]:
-    """The libraries that hold the overrides. Destroying them restores the stock kernels."""
-    if not torch.distributed.is_available():
-        return []
-    aten, c10d = (torch.library.Library(namespace, "IMPL") for namespace in ("aten", "c10d"))
-    for key in ("SparseCPU", "SparseCUDA"):
-        exists = torch._C._dispatch_has_kernel_for_dispatch_key("aten::view_as_real", key)
-        stock = torch.library.get_kernel("aten::view_as_real", key) if exists else None
-        aten.impl("view_as_real", functools.partial(_view_as_real, stock), key, with_keyset=True)
-        c10d.impl("allreduce_", _all_reduce, key)
-    return [aten, c10d]
+def _reducer(stock: Stock) -> Any:
+    """Stock's kernel for COO is the dense one, which only hands the tensors to the backend.
+
+    It must not hold the GIL while it waits for gloo's queue, whose threads wait for the GIL.
+    """
+    return functools.partial(_all_reduce, Stock(stock.name, "CPU").without_gil)
+
+
+# A GPU keeps stock's kernel, which is not the dense one there.
+if torch.distributed.is_available():
+    OTHERS.append(Override("c10d::allreduce_", "SparseCPU", _reducer))
+    OTHERS.append(
+        Override(
+            "aten::view_as_real", "SparseCPU", lambda stock: functools.partial(_view_as_real, stock)
+        )
+    )

@@ -12,14 +12,15 @@ import torch
 import torch.distributed as dist
 from torch import Tensor
 
-from .._layouts.autograd import unwrap
+from .._dispatch.direct import direct, require_tensors
+from .._dispatch.promotion import Array, always, shared
+from .._dispatch.record import Operator
 from .._layouts.convert import convert
-from .._layouts.parts import CSR, DTYPES, Format, Parts, is_sparse
+from .._layouts.parts import CSR, DTYPES, Format, Parts
+from .._operators.matmul import matmul
 from .._primitives import calls
-from .._primitives.calls import Pattern
-from .._primitives.recording import is_tracked
-from ..ops._operands import autocast_dtype, operator, require_tensors
-from ..ops._spmm import sparse_dense
+from .._primitives.pattern import Pattern
+from .._torch.state import is_tracked
 from .collectives import Group, gather_integers, gather_messages, swap_counts, swap_rows
 
 _DTYPES = sorted(DTYPES, key=str)
@@ -49,36 +50,43 @@ class _Header(NamedTuple):
         }
 
 
-def as_csr(a: Tensor, dtype: torch.dtype | None = None) -> Parts:
-    """A valid CSR matrix whose values lead back to `a`."""
-    require_tensors(a=a)
-    if not is_sparse(a) or a.dim() != 2:
+class _Operands:
+    """A rank's checked operands, kept as they are on their way out of the gate."""
+
+    def __init__(self, a: Array, x: Array) -> None:
+        self.a = as_csr(a)
+        if isinstance(x, Parts) or x.dim() not in (1, 2):
+            raise RuntimeError(
+                "argument 'x' must be a dense matrix or vector, "
+                f"not {x.layout} of shape {tuple(x.shape)}"
+            )
+        shared(a, x)
+        self.x = x
+
+
+def as_csr(a: Array) -> Parts:
+    """The operand `a` as a valid CSR matrix."""
+    if not isinstance(a, Parts) or a.dim() != 2:
         raise RuntimeError(
             f"argument 'a' must be a sparse matrix, not {a.layout} of shape {tuple(a.shape)}"
         )
-    parts = unwrap(a).to(dtype or a.dtype)
-    return convert(parts, Format(CSR, index_dtype=parts.pattern.indices.dtype)).validated()
+    return convert(a, Format(CSR, index_dtype=a.pattern.indices.dtype)).validated()
+
+
+_load = direct(Operator("spmm", _Operands, autocast=always, sorts=True), ("a", "x"))
 
 
 def _local_operands(a: Tensor, x: Tensor) -> tuple[Parts, Tensor]:
     require_tensors(a=a, x=x)
-    if x.layout is not torch.strided or x.dim() not in (1, 2):
-        raise RuntimeError(
-            "argument 'x' must be a dense matrix or vector, "
-            f"not {x.layout} of shape {tuple(x.shape)}"
-        )
-    dtype = autocast_dtype(a, x)
-    return as_csr(a, dtype), x.to(dtype)
-
-
-local_operands = operator(_local_operands, "spmm")
+    operands = _load(a, x)
+    return operands.a, operands.x
 
 
 def _agreed_operands(a: Tensor, x: Tensor, group: Group) -> tuple[Parts, Tensor, list[int]]:
     """Also where each rank's dense rows begin, and their total. Raises on all ranks or on none."""
     mine, fault = _Header(), None
     try:
-        parts, x = local_operands(a, x)
+        parts, x = _local_operands(a, x)
         width = x.shape[1] if x.dim() == 2 else -1
         dtype = _DTYPES.index(x.dtype)
         mine = _Header(0, x.shape[0], a.shape[1], width, dtype, x.is_cpu, is_tracked(x))
@@ -107,15 +115,17 @@ def _agreed_operands(a: Tensor, x: Tensor, group: Group) -> tuple[Parts, Tensor,
 
 def _without_empty_columns(parts: Parts) -> tuple[Parts, Tensor]:
     """Also the columns that remain, in order."""
-    pointers, columns, (rows, total) = parts.pattern
+    columns, (rows, total) = parts.pattern.indices, parts.shape
     if total > _COLUMNS_PER_ENTRY * columns.shape[0]:
         used, renumbered = columns.unique(return_inverse=True)
     else:
         is_used = columns.new_zeros(total, dtype=torch.bool).index_fill_(0, columns.long(), True)
         used, renumbered = is_used.nonzero()[:, 0], is_used.cumsum(0).sub_(1)[columns]
     shape = (rows, used.shape[0])
-    pattern = Pattern(pointers, renumbered.to(columns.dtype), shape)
-    return parts._replace(shape=shape, pattern=pattern), used.long()
+    pattern = Pattern(
+        parts.pattern.pointers, renumbered.to(columns.dtype), shape, parts.pattern.facts
+    )
+    return Parts(CSR, shape, pattern, parts.values), used.long()
 
 
 def sharded_product(a: Tensor, x: Tensor, group: Group) -> Tensor:
@@ -128,12 +138,12 @@ def sharded_product(a: Tensor, x: Tensor, group: Group) -> Tensor:
     send = swap_counts(take, group)
     asked_for = swap_rows(needed, take, send, group) - starts[rank]
     fetched = swap_rows(calls.gather(x, asked_for), send, take, group)
-    return local_product(parts, fetched)
+    return matmul(parts, fetched)  # type: ignore[return-value]
 
 
-def local_product(parts: Parts, x: Tensor) -> Tensor:
+def whole_product(a: Tensor, x: Tensor) -> Tensor:
+    """The product in a process that holds everything."""
+    parts, x = _local_operands(a, x)
     if x.shape[0] != parts.shape[1]:
         raise RuntimeError(f"'a' has {parts.shape[1]} columns, but 'x' has {x.shape[0]} rows")
-    if x.dim() == 1:
-        return sparse_dense(parts, x[:, None], "sum").squeeze(1)
-    return sparse_dense(parts, x, "sum")
+    return matmul(parts, x)  # type: ignore[return-value]

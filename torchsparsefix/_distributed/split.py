@@ -5,9 +5,11 @@ import itertools
 import torch
 from torch import Tensor
 
-from .._layouts.autograd import wrap
+from .._dispatch.direct import direct, require_tensors
+from .._dispatch.promotion import Array
+from .._dispatch.record import Operator
 from .._layouts.parts import CSR, Parts
-from .._primitives.calls import Pattern
+from .._primitives.pattern import COALESCED, Pattern
 from .product import as_csr
 
 
@@ -22,11 +24,11 @@ def _cuts(pointers: Tensor, count: int) -> Tensor:
     return cuts
 
 
-def row_shards(a: Tensor, count: int) -> list[Tensor]:
+def _shards(a: Array, count: int) -> list[Parts]:
     if not isinstance(count, int) or count < 1:
         raise ValueError(f"argument 'shards' must be a positive integer, not {count!r}")
     parts = as_csr(a).canonical()
-    pointers, columns, (_, width) = parts.pattern
+    pointers, columns, width = parts.pattern.pointers, parts.pattern.indices, parts.shape[1]
     assert pointers is not None
     cuts = _cuts(pointers, count)
     sizes = pointers[cuts].diff().tolist()
@@ -38,6 +40,14 @@ def row_shards(a: Tensor, count: int) -> list[Tensor]:
         strict=True,
     ):
         shape = (last - first, width)
-        pattern = Pattern(pointers[first : last + 1] - pointers[first], indices, shape)
-        shards.append(wrap(Parts(CSR, shape, pattern, values.clone(), True).with_own_pattern()))
+        pattern = Pattern(pointers[first : last + 1] - pointers[first], indices, shape, COALESCED)
+        shards.append(Parts(CSR, shape, pattern, values.clone()))
     return shards
+
+
+_split = direct(Operator("split_rows", _shards, sorts=True), ("a",))
+
+
+def row_shards(a: Tensor, count: int) -> list[Tensor]:
+    require_tensors(a=a)
+    return _split(a, count)  # type: ignore[no-any-return]

@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 from .._primitives import calls
-from .._primitives.calls import Pattern
+from .._primitives.facts import VALID
 from .._primitives.indexing import ravel
+from .._primitives.pattern import Pattern
+from .._torch.arrays import compress_rows
 from .elements import elements, fold
 from .parts import BY_COLUMNS, COO, CSC, CSR, INT32_MAX, Format, Parts, Shape, from_coordinates
 
 
 def convert(parts: Parts, target: Format) -> Parts:
-    """May share arrays with `parts`, and may keep their duplicates and disorder."""
+    """`parts` in another format. It may share their arrays, and keep their repeats and disorder."""
     source = parts.format
     if source == target:
         return parts
@@ -23,8 +25,7 @@ def convert(parts: Parts, target: Format) -> Parts:
     if same_entries and source.layout is target.layout:
         pass
     elif same_entries and not parts.batch:
-        pattern, values = calls.transposed(parts.pattern, parts.values)
-        parts = Parts(target.layout, parts.shape, pattern, values, parts.is_canonical)
+        parts = Parts(target.layout, parts.shape, *calls.transpose(parts.pattern, parts.values))
     else:
         require_storable(parts.shape, target)
         parts = _compress(elements(parts, target.dense_dim), target)
@@ -44,7 +45,7 @@ def require_storable(shape: Shape, target: Format) -> None:
 
 
 def _with_index_dtype(parts: Parts, dtype: torch.dtype) -> Parts:
-    pointers, indices, shape = parts.pattern
+    pointers, indices = parts.pattern.pointers, parts.pattern.indices
     if pointers is None or indices.dtype == pointers.dtype == dtype:
         return parts
     if dtype is torch.int32:
@@ -54,16 +55,17 @@ def _with_index_dtype(parts: Parts, dtype: torch.dtype) -> Parts:
             raise RuntimeError(
                 f"the result needs an index of {needed}, which int32 cannot hold; use int64 indices"
             )
-    return parts._replace(pattern=Pattern(pointers.to(dtype), indices.to(dtype), shape))
+    pattern = parts.pattern.like(pointers.to(dtype), indices.to(dtype), parts.pattern.facts)
+    return parts.with_entries(pattern, parts.values)
 
 
 def _pointers(sorted_rows: Tensor, count: int) -> Tensor:
-    """PyTorch's kernel ignores strides and checks nothing, so the rows must be valid."""
-    return torch._convert_indices_from_coo_to_csr(sorted_rows.contiguous(), count)
+    """Compresses the rows. PyTorch's kernel ignores strides and checks nothing, so they are valid."""
+    return compress_rows(sorted_rows.contiguous(), count)
 
 
 def _compress(parts: Parts, target: Format) -> Parts:
-    _, coords, sizes = parts.pattern
+    coords, sizes = parts.pattern.indices, parts.pattern.shape
     if target.layout is CSR and len(sizes) == 2:
         grid = parts.canonical()
     else:
@@ -78,11 +80,11 @@ def _compress(parts: Parts, target: Format) -> Parts:
             row, col, rows, cols = col, row, cols, rows
         line = ravel(torch.stack([*batch, row]), (*batch_shape, rows))
         shape = (math.prod(batch_shape) * rows, cols, *target.block)
-        grid = from_coordinates(torch.stack([line, col, *within]), parts.values, shape)
+        grid = from_coordinates(torch.stack([line, col, *within]), parts.values, shape, VALID)
         grid = fold(grid, 2) if target.block else grid.canonical()
-    _, coords, shape = grid.pattern
-    pattern = Pattern(_pointers(coords[0], shape[0]), calls.packed_copy(coords[1]), shape)
-    return Parts(target.layout, parts.shape, pattern, grid.values, True)
+    (lines, across), shape = grid.pattern.indices.unbind(), grid.pattern.shape
+    pattern = Pattern(_pointers(lines, shape[0]), across, shape, grid.order_facts)
+    return Parts(target.layout, parts.shape, pattern, grid.values)
 
 
 def by_rows(parts: Parts) -> Parts:
@@ -91,8 +93,8 @@ def by_rows(parts: Parts) -> Parts:
         return convert(parts, Format(CSR, index_dtype=parts.pattern.indices.dtype))
     parts = elements(parts, 0)
     (rows, cols), values = parts.pattern.indices, parts.values
-    if not parts.is_canonical:
-        order = calls.sort(None, rows[None], parts.shape[:1])[2]
+    if not calls.is_canonical(parts.pattern):
+        order = calls.sort(Pattern(None, rows[None], parts.shape[:1], VALID))[1]
         rows, cols, values = (calls.gather(array, order) for array in (rows, cols, values))
-    pattern = Pattern(_pointers(rows, parts.shape[0]), cols, parts.shape)
-    return Parts(CSR, parts.shape, pattern, values, parts.is_canonical)
+    pattern = Pattern(_pointers(rows, parts.shape[0]), cols, parts.shape, parts.order_facts)
+    return Parts(CSR, parts.shape, pattern, values)

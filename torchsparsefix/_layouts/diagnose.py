@@ -5,12 +5,14 @@ from collections.abc import Iterable
 from torch import Tensor
 
 from .._primitives.faults import compressed_fault, coordinate_fault
-from .parts import BY_COLUMNS, COO, compressed_arrays, compressed_grid, is_sparse
+from .._torch.arrays import coo_indices
+from .parts import BY_COLUMNS, COO, is_sparse
+from .tensors import compressed_arrays, compressed_grid
 
 
 def _fault(tensor: Tensor) -> str | None:
     if tensor.layout is COO:
-        return coordinate_fault(tensor._indices(), tensor.shape[: tensor.sparse_dim()])
+        return coordinate_fault(coo_indices(tensor), tensor.shape[: tensor.sparse_dim()])
     pointers, indices, values = compressed_arrays(tensor)
     try:
         grid = compressed_grid(tensor.layout, tensor.shape, indices, values)
@@ -23,6 +25,7 @@ def _fault(tensor: Tensor) -> str | None:
 
 def raise_if_invalid(operator: str, arguments: Iterable[tuple[str, object]]) -> None:
     for name, value in arguments:
-        if is_sparse(value) and (fault := _fault(value)):
-            message = f"{operator}: argument '{name}' is not a valid sparse tensor: {fault}"
-            raise RuntimeError(message) from None
+        for item in value if isinstance(value, list | tuple) else (value,):
+            if is_sparse(item) and (fault := _fault(item)):
+                message = f"{operator}: argument '{name}' is not a valid sparse tensor: {fault}"
+                raise RuntimeError(message) from None

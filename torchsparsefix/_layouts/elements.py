@@ -1,4 +1,4 @@
-"""Any layout as plain coordinates, and the changes of shape that are simple in that form."""
+"""Any layout as a list of coordinates, and the changes of shape that are simple in that form."""
 
 import math
 from collections.abc import Sequence
@@ -7,8 +7,10 @@ import torch
 from torch import Tensor
 
 from .._primitives import calls
-from .._primitives.calls import Pattern
+from .._primitives.facts import VALID
 from .._primitives.indexing import ravel, unravel
+from .._primitives.pattern import COALESCED, Pattern
+from .._torch.arrays import expand_pointers
 from .parts import BLOCKED, BY_COLUMNS, COO, CSR, TRANSPOSED, Parts, Shape, from_coordinates
 
 
@@ -33,7 +35,7 @@ def _decompress(parts: Parts, pointers: Tensor) -> Parts:
     block = parts.block or (1, 1)
     side = parts.layout in BY_COLUMNS
     arrays = pointers.contiguous(), indices.contiguous()
-    coords = torch._convert_indices_from_csr_to_coo(*arrays, transpose=side)
+    coords = expand_pointers(*arrays, transpose=side)
     if batch_dim:
         sizes = (*parts.batch, sparse_shape[batch_dim + side] // block[side])
         lines = unravel(coords[int(side)], sizes)
@@ -46,36 +48,37 @@ def _decompress(parts: Parts, pointers: Tensor) -> Parts:
         coords[-2].mul_(block[0]).add_(steps[: block[0], None])
         coords[-1].mul_(block[1]).add_(steps[: block[1]])
         coords, values = coords.flatten(1), values.flatten(0, 2)
-    is_canonical = parts.is_canonical and parts.layout is CSR
-    return from_coordinates(coords, values, sparse_shape, is_canonical)
+    facts = parts.order_facts if parts.layout is CSR else VALID
+    return Parts(COO, parts.shape, Pattern(None, coords, sparse_shape, facts, True), values)
 
 
 def _unfold(parts: Parts, dims: int) -> Parts:
-    _, coords, sparse_shape = parts.pattern
+    coords, sparse_shape = parts.pattern.indices, parts.pattern.shape
     count, sizes = coords.shape[1], parts.values.shape[1 : 1 + dims]
     width = math.prod(sizes) if count else 0
     inner = unravel(torch.arange(width, device=coords.device), sizes)
     both = [coords[:, :, None].expand(-1, -1, width), inner[:, None].expand(-1, count, -1)]
     values = parts.values.flatten(0, dims)
     return from_coordinates(
-        torch.cat(both).flatten(1), values, (*sparse_shape, *sizes), parts.is_canonical
+        torch.cat(both).flatten(1), values, (*sparse_shape, *sizes), parts.order_facts
     )
 
 
 def fold(parts: Parts, dims: int) -> Parts:
-    """Canonical COO parts whose last `dims` sparse dimensions have become dense."""
-    _, coords, sparse_shape = parts.pattern
-    outer = Pattern(None, coords[:-dims], sparse_shape[:-dims])
-    groups = calls.sort(*outer)[1]
-    slots = calls.locate(None, groups, outer.shape, *outer)
-    inner = torch.cat([slots[None], coords[-dims:]])
-    values = calls.to_dense(None, inner, (groups.shape[1], *sparse_shape[-dims:]), parts.values)
-    return from_coordinates(groups, values, outer.shape, True)
+    """Makes the last `dims` sparse dimensions of valid COO parts dense. The result is canonical."""
+    coords, sparse_shape = parts.pattern.indices, parts.pattern.shape
+    outer = Pattern(None, coords[:-dims], sparse_shape[:-dims], VALID)
+    groups = calls.sort(outer)[0]
+    inner = torch.cat([calls.locate(groups, query=outer)[None], coords[-dims:]])
+    within = Pattern(None, inner, (groups.count, *sparse_shape[-dims:]), VALID)
+    return from_coordinates(
+        groups.indices, calls.to_dense(within, parts.values), outer.shape, COALESCED
+    )
 
 
 def broadcast_shapes(a: Shape, b: Shape) -> Shape:
     if a == b:
-        return a
+        return tuple(a)
     dims = max(len(a), len(b))
     pairs = list(zip(with_dims(a, dims), with_dims(b, dims), strict=True))
     for dim, (left, right) in enumerate(pairs):
@@ -105,8 +108,8 @@ def broadcast(parts: Parts, shape: Shape) -> Parts:
     shifts = unravel(torch.arange(copies, device=coords.device), growth)
     coords = (coords[:, None, :] + shifts[:, :, None]).flatten(1)
     values = parts.values.expand(copies, count, *shape[sparse_dim:]).flatten(0, 1)
-    is_canonical = parts.is_canonical and copies <= 1
-    return from_coordinates(coords, values, tuple(shape[:sparse_dim]), is_canonical)
+    facts = parts.order_facts if copies <= 1 else VALID
+    return from_coordinates(coords, values, tuple(shape[:sparse_dim]), facts)
 
 
 def regroup(parts: Parts, groups: Sequence[Sequence[int]]) -> Parts:
@@ -119,20 +122,21 @@ def regroup(parts: Parts, groups: Sequence[Sequence[int]]) -> Parts:
     shape = [math.prod(parts.shape[dim] for dim in group) for group in groups]
     merged = coords.new_empty(len(groups), coords.shape[1])
     for row, group in zip(merged, groups, strict=True):
-        row.copy_(ravel(coords[list(group)], [parts.shape[dim] for dim in group]))
+        row.copy_(ravel(coords, parts.shape, group))
     kept = [dim for group in groups for dim in group]
-    is_canonical = parts.is_canonical and kept == sorted(kept)
-    return from_coordinates(merged, parts.values, tuple(shape), is_canonical)
+    facts = parts.order_facts if kept == sorted(kept) else VALID
+    return from_coordinates(merged, parts.values, tuple(shape), facts)
 
 
 def transposed(parts: Parts) -> Parts:
     """With the last two dimensions swapped. A compressed layout keeps its arrays."""
     *batch, rows, cols = parts.shape
     if parts.layout is COO and len(parts.pattern.shape) == len(parts.shape) == 2:
-        return from_coordinates(parts.pattern.indices.flip(0), parts.values, (cols, rows))
+        flipped = parts.pattern.indices.flip(0)
+        return from_coordinates(flipped, parts.values, (cols, rows), parts.pattern.facts & VALID)
     if parts.layout is COO or parts.dense_dim:
         dims = len(batch)
         return regroup(parts, [[dim] for dim in (*range(dims), dims + 1, dims)])
     values = parts.values.mT if parts.layout in BLOCKED else parts.values
     layout = TRANSPOSED[parts.layout]
-    return Parts(layout, (*batch, cols, rows), parts.pattern, values, parts.is_canonical)
+    return Parts(layout, (*batch, cols, rows), parts.pattern, values)

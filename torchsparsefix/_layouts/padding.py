@@ -11,8 +11,10 @@ from .parts import Parts
 
 def padded(parts: Parts) -> Parts:
     """Canonical parts, with zeros at the first free positions of each shorter batch."""
-    pointers, indices, shape = parts.pattern
+    pointers, indices, shape = parts.pattern.pointers, parts.pattern.indices, parts.pattern.shape
     if pointers is None or len(parts.shape) == 2 or indices.shape[0] == 0:
+        return parts
+    if not parts.is_flagged:  # it keeps an operand's entries, whose counts are equal
         return parts
     rows = shape[0] // math.prod(parts.batch)
     starts = pointers[::rows].long()
@@ -28,9 +30,8 @@ def padded(parts: Parts) -> Parts:
     origins = torch.arange(counts.shape[0], device=indices.device) * (rows * shape[1])
     batch, wanted = ranges(origins, missing)
     keys = wanted + torch.searchsorted(free_before, wanted, right=True) - starts[batch]
-    extra = compress(keys // shape[1], shape[0]), keys % shape[1]
+    arrays = compress(keys // shape[1], shape[0]), keys % shape[1]
+    extra = parts.pattern.like(arrays[0].to(indices.dtype), arrays[1].to(indices.dtype))
     zeros = parts.values.new_zeros(keys.shape[0], *parts.values.shape[1:])
-    values, *arrays = calls.merge(
-        *parts.pattern, parts.values, *(x.to(indices.dtype) for x in extra), shape, zeros, False
-    )
-    return Parts(parts.layout, parts.shape, parts.pattern.like(*arrays), values, True)
+    merged = calls.merge(parts.pattern, parts.values, extra, zeros, intersect=False)
+    return parts.with_entries(*merged)

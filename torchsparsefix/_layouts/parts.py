@@ -3,14 +3,15 @@
 CSC is a transposed CSR, a block is a dense tail of the values, and a batch is more rows.
 """
 
-import math
 from typing import NamedTuple, TypeGuard
 
 import torch
 from torch import Tensor
 
 from .._primitives import calls
-from .._primitives.calls import Pattern
+from .._primitives.backends import is_gpu
+from .._primitives.facts import FLAGGED, UNIQUE, VALID
+from .._primitives.pattern import COALESCED, Pattern
 
 COO, CSR, CSC = torch.sparse_coo, torch.sparse_csr, torch.sparse_csc
 BSR, BSC = torch.sparse_bsr, torch.sparse_bsc
@@ -42,14 +43,41 @@ class Format(NamedTuple):
     index_dtype: torch.dtype = torch.int64
 
 
-class Parts(NamedTuple):
-    """`pattern` counts blocks, and has the compressed dimension and any batches as its rows."""
+class Parts:
+    """A sparse tensor taken apart. It answers to `shape`, `dtype` and `dim()` as a tensor does.
 
-    layout: torch.layout
-    shape: Shape
-    pattern: Pattern
-    values: Tensor  # (entries, *block, *dense sizes)
-    is_canonical: bool = False  # True only when known to be valid, sorted and unique
+    `pattern` counts blocks, and has the compressed dimension and any batches as its rows. `values`
+    is (entries, *block, *dense sizes). `source` is the tensor that these very parts came from.
+    """
+
+    __slots__ = ("layout", "shape", "pattern", "values", "source")
+
+    def __init__(
+        self,
+        layout: torch.layout,
+        shape: Shape,
+        pattern: Pattern,
+        values: Tensor,
+        source: Tensor | None = None,
+    ) -> None:
+        self.layout, self.shape, self.pattern = layout, shape, pattern
+        self.values, self.source = values, source
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.values.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.values.device
+
+    def dim(self) -> int:
+        return len(self.shape)
+
+    @property
+    def count(self) -> int:
+        """The number of entries."""
+        return self.values.size(0)
 
     @property
     def block(self) -> tuple[int, ...]:
@@ -68,152 +96,65 @@ class Parts(NamedTuple):
     def format(self) -> Format:
         return Format(self.layout, self.block, self.dense_dim, self.pattern.indices.dtype)
 
-    def with_values(self, values: Tensor) -> "Parts":
-        return Parts(self.layout, self.shape, self.pattern, values, self.is_canonical)
+    @property
+    def is_matrix(self) -> bool:
+        """Whether it has two dimensions and one element an entry, as the product kernels need."""
+        return len(self.shape) == 2 and self.values.dim() == 1
 
-    def with_own_pattern(self) -> "Parts":
-        return Parts(self.layout, self.shape, self.pattern.copy(), self.values, self.is_canonical)
+    @property
+    def is_flagged(self) -> bool:
+        """Whether it is said to be canonical. A result on this pattern gets that flag."""
+        return bool(self.pattern.facts & FLAGGED)
+
+    @property
+    def order_facts(self) -> int:
+        """What holds of valid indices that list the same entries in the same row-major order."""
+        return self.pattern.facts & COALESCED | VALID
+
+    def with_values(self, values: Tensor) -> "Parts":
+        return Parts(self.layout, self.shape, self.pattern, values)
+
+    def with_entries(self, pattern: Pattern, values: Tensor) -> "Parts":
+        return Parts(self.layout, self.shape, pattern, values)
 
     def validated(self) -> "Parts":
-        """Raises if the pattern is invalid, and finds out whether it is canonical."""
-        if self.is_canonical or not calls.check(*self.pattern):
-            return self
-        return Parts(self.layout, self.shape, self.pattern, self.values, True)
+        calls.validate(self.pattern)
+        return self
 
     def coalesced(self) -> "Parts":
         """Canonical, in new arrays."""
-        return Parts(self.layout, self.shape, *calls.coalesced(self.pattern, self.values), True)
+        return self.with_entries(*calls.coalesce(self.pattern, self.values))
 
     def canonical(self) -> "Parts":
         """Canonical, in the same arrays if they are so already."""
-        parts = self.validated()
-        return parts if parts.is_canonical else parts.coalesced()
+        if not calls.is_canonical(self.pattern):
+            return self.coalesced()
+        self.pattern.facts |= FLAGGED
+        return self
+
+    def without_repeats(self) -> "Parts":
+        """These parts, in their own order, unless they have repeats to be summed."""
+        if self.pattern.facts & UNIQUE or calls.is_canonical(self.pattern):
+            return self
+        summed = self.coalesced()
+        if summed.count < self.count:
+            return summed
+        self.pattern.facts |= UNIQUE
+        return self
 
     def to(self, dtype: torch.dtype) -> "Parts":
-        """Duplicates are summed before the cast. Without any, the entries keep their order."""
+        """Casts the values, after summing repeats. A GPU does not wait for that between floats."""
         if self.values.dtype is dtype:
             return self
-        parts = self.validated()
-        if not parts.is_canonical:
-            summed = parts.coalesced()
-            if summed.values.shape[0] < parts.values.shape[0]:
-                parts = summed
+        is_linear = dtype.is_floating_point and self.dtype.is_floating_point
+        parts = self if is_linear and is_gpu(self.values) else self.without_repeats()
         return parts.with_values(parts.values.to(dtype))
 
 
-def from_coordinates(
-    coords: Tensor, values: Tensor, sparse_shape: Shape, is_canonical: bool = False
-) -> Parts:
+def from_coordinates(coords: Tensor, values: Tensor, sparse_shape: Shape, facts: int = 0) -> Parts:
     shape = (*sparse_shape, *values.shape[1:])
-    return Parts(COO, shape, Pattern(None, coords, sparse_shape), values, is_canonical)
+    return Parts(COO, shape, Pattern(None, coords, sparse_shape, facts), values)
 
 
 def is_sparse(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.layout in SPARSE
-
-
-def compressed_arrays(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    if tensor.requires_grad:
-        tensor = tensor.detach()
-    if tensor.layout in BY_COLUMNS:
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-    return tensor.crow_indices(), tensor.col_indices(), tensor.values()
-
-
-def stored_values(tensor: Tensor) -> Tensor:
-    """A new view of the tensor's own array, to be written to."""
-    return tensor._values().detach() if tensor.layout is COO else compressed_arrays(tensor)[2]
-
-
-def compressed_grid(layout: torch.layout, shape: Shape, indices: Tensor, values: Tensor) -> Shape:
-    """The compressed and plain sizes of one batch, in blocks. Raises if `values` does not fit."""
-    batch_dim = indices.dim() - 1
-    if batch_dim < 0 or len(shape) < batch_dim + 2 or indices.shape[:-1] != shape[:batch_dim]:
-        raise RuntimeError(
-            f"indices of shape {tuple(indices.shape)} do not fit a tensor of shape {tuple(shape)}"
-        )
-    rows, cols, *dense = shape[batch_dim:]
-    block: Shape = ()
-    if layout in BLOCKED:
-        block = tuple(values.shape[batch_dim + 1 : batch_dim + 3])
-        if len(block) < 2 or 0 in block or rows % block[0] or cols % block[1]:
-            raise RuntimeError(f"values has blocks of {block}, which do not tile {rows} x {cols}")
-        rows, cols = rows // block[0], cols // block[1]
-    expected = (*indices.shape, *block, *dense)
-    if values.shape != expected:
-        raise RuntimeError(
-            f"values has shape {tuple(values.shape)}, but must have shape {expected} "
-            f"to go with {indices.shape[-1]} indices"
-        )
-    return (cols, rows) if layout in BY_COLUMNS else (rows, cols)
-
-
-def take_apart(tensor: Tensor) -> Parts:
-    """The tensor's own arrays, outside autograd. Their lengths agree; their contents may be bad."""
-    layout, shape = tensor.layout, tensor.shape
-    if tensor.dtype not in DTYPES:
-        raise Unsupported(f"sparse tensors of {tensor.dtype} are not supported")
-    if layout is COO:
-        indices = tensor._indices()
-        sparse_shape = tuple(shape)[: indices.shape[0]]
-        return Parts(COO, shape, Pattern(None, indices, sparse_shape), tensor._values())
-    pointers, indices, values = compressed_arrays(tensor)
-    if layout not in BLOCKED and len(shape) == 2 and values.dim() == indices.dim() == 1:
-        rows, cols = shape
-        if values.numel() == indices.numel():  # a plain matrix, the commonest case by far
-            grid: Shape = (rows, cols) if layout is CSR else (cols, rows)
-            return Parts(layout, shape, Pattern(pointers, indices, grid), values)
-    grid = compressed_grid(layout, shape, indices, values)
-    if indices.dim() == 1:
-        return Parts(layout, shape, Pattern(pointers, indices, grid), values)
-    pattern = _stack_batches(pointers, indices, grid)
-    return Parts(layout, shape, pattern, values.flatten(0, indices.dim() - 1))
-
-
-def _stack_batches(pointers: Tensor, indices: Tensor, grid: Shape) -> Pattern:
-    *batch, count = indices.shape
-    if (
-        pointers.shape != (*batch, grid[0] + 1)
-        or pointers.dtype != indices.dtype
-        or ((pointers[..., 0] != 0) | (pointers[..., -1] != count)).any()
-    ):
-        raise RuntimeError("the pointers of a batch do not span its entries")
-    batches = math.prod(batch)
-    if batches * count > INT32_MAX:
-        pointers, indices = pointers.long(), indices.long()
-    starts = torch.arange(batches + 1, dtype=pointers.dtype, device=pointers.device) * count
-    inner = pointers.reshape(batches, grid[0] + 1)[:, :-1] + starts[:-1, None]
-    stacked = torch.cat([inner.flatten(), starts[-1:]])
-    return Pattern(stacked, indices.flatten(), (batches * grid[0], grid[1]))
-
-
-def put_together(parts: Parts) -> Tensor:
-    """A tensor on these very arrays, outside autograd. Batches must have equal counts."""
-    layout, shape, (pointers, indices, _), values, is_canonical = parts
-    if pointers is None:
-        return torch.sparse_coo_tensor(
-            indices,
-            values,
-            shape,
-            device=values.device,
-            is_coalesced=is_canonical,
-            check_invariants=False,
-        )
-    if len(shape) > 2 and (batch := parts.batch):
-        batches = math.prod(batch)
-        count = indices.shape[0] // max(batches, 1)
-        side = layout in BY_COLUMNS
-        rows = shape[len(batch) + side] // (parts.block or (1, 1))[side]
-        windows = pointers.as_strided((batches, rows + 1), (rows, 1))
-        pointers = (windows - windows[:, :1]).reshape(*batch, rows + 1)
-        indices = indices.reshape(*batch, count)
-        values = values.reshape(*batch, count, *values.shape[1:])
-    return torch.sparse_compressed_tensor(
-        pointers,
-        indices,
-        values,
-        shape,
-        layout=layout,
-        device=values.device,
-        check_invariants=False,
-    )

@@ -1,6 +1,11 @@
-"""Loads the native libraries, and says or chooses which kernels serve the primitives."""
+"""Loads the native libraries, and chooses the backend that runs each call of a primitive.
+
+The CPU always has native kernels. A GPU has three backends: our CUDA library, PyTorch's own
+kernels (``vendor.py``), and the reference for what neither of those serves.
+"""
 
 import contextlib
+import ctypes
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -8,79 +13,165 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from . import reference
+from .._torch.library import Library, quickest
+from . import reference, vendor
 from .schemas import LIBRARY, SCHEMAS
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
 # In the order of `InstructionSet` in csrc/vector/simd.h.
 INSTRUCTION_SETS = ("portable", "avx2", "avx512")
+GPU_ROUTES = ("default", "ours", "stock")
 
-_native_devices: set[str] = set()
-_warned_devices: set[str] = set()
-_forced_reference: list[torch.library.Library] = []
-
-
-def _load(device: str) -> bool:
-    path = next(_PACKAGE.glob(f"_{device}.*so"), None)
-    if path is not None:
-        torch.ops.load_library(str(path))
-        _native_devices.add(device)
-    return path is not None
+# By primitive: a function that runs it on the right backend, outside autograd.
+KERNELS: dict[str, Callable[..., Any]] = {}
 
 
-def _without_facts(name: str) -> Callable[..., Any]:
+class _Gpu:
+    library: Any = None
+    absence = "this PyTorch is not a CUDA build"  # why `library` is None
+    faults: dict[int, str | None] = {}  # by device: why the library cannot serve it
+    route = "default"
+    is_emulated = False  # CPU tensors take the GPU's routes
+    has_warned = False
+
+
+_forced_reference: list[Library] = []
+_instruction_set: Callable[[int], int]
+
+
+def is_gpu(tensor: Tensor) -> bool:
+    """Whether the work on `tensor` is queued, so that reading a result makes the host wait."""
+    return tensor.is_cuda or _Gpu.is_emulated
+
+
+def _warn_once(fault: str) -> None:
+    if not _Gpu.has_warned:
+        _Gpu.has_warned = True
+        warnings.warn(
+            f"torchsparsefix runs without its native kernels, because {fault}. Calls that PyTorch "
+            "serves keep its kernels; the rest use a slower reference with the same results.",
+            stacklevel=2,
+        )
+
+
+def gpu_fault(device: int) -> str | None:
+    """Why our CUDA library cannot serve this device, or None if it can."""
+    if device not in _Gpu.faults:
+        fault = _Gpu.absence
+        if _Gpu.library is not None:
+            status = _Gpu.library.sparsefix_cuda_probe(max(device, 0))
+            fault = status and f"its CUDA library has no kernel for this GPU (CUDA error {status})"
+        _Gpu.faults[device] = fault or None
+    return _Gpu.faults[device]
+
+
+def _reference(name: str) -> Callable[..., Any]:
     kernel = getattr(reference, name)
-    return lambda *args: kernel(*args[: kernel.__code__.co_argcount])
+    return lambda *args: kernel(*args[: kernel.__code__.co_argcount])  # less the facts
 
 
-def _fallback(kernel: Callable[..., Any]) -> Callable[..., Any]:
+def _last_resort(name: str) -> Callable[..., Any]:
+    kernel = _reference(name)
+
     def run(*args: Any) -> Any:
-        device = next(arg for arg in args if isinstance(arg, torch.Tensor)).device.type
-        if device not in _warned_devices:
-            _warned_devices.add(device)
-            warnings.warn(
-                f"torchsparsefix has no native library for {device} tensors, so it uses its "
-                "reference backend, which gives the same results but is slower.",
-                stacklevel=2,
-            )
+        tensor = next(arg for arg in args if isinstance(arg, Tensor))
+        fault = is_gpu(tensor) and gpu_fault(tensor.get_device())
+        _warn_once(fault or f"it has none for {tensor.device.type} tensors")
         return kernel(*args)
 
     return run
 
 
+def _kernel(name: str) -> Callable[..., Any]:
+    native, last_resort = quickest(f"sparsefix::{name}"), _last_resort(name)
+    stock = vendor.KERNELS.get(name)
+    slot = 2 if name.endswith("_add") else 1  # of an index array
+
+    def run(*args: Any) -> Any:
+        indices = args[slot]
+        if not (indices.is_cuda or _Gpu.is_emulated) or type(indices) is not Tensor:
+            return native(*args)
+        fault = gpu_fault(indices.get_device())
+        if stock and (fault or (name in vendor.PREFERRED and may_use_stock())):
+            result = stock(*args)
+            if result is not None:
+                return result
+        if fault:
+            return last_resort(*args)
+        try:
+            return native(*args)
+        except RuntimeError as error:  # the stable ABI has only this one type
+            if "out of memory" not in str(error):
+                raise
+            raise torch.OutOfMemoryError(f"CUDA {error}") from None
+
+    return run
+
+
+def may_use_stock() -> bool:
+    """Whether a GPU may take PyTorch's kernels, whose results need not repeat bit for bit."""
+    return _Gpu.route != "ours" and not torch.are_deterministic_algorithms_enabled()
+
+
+def prefers_stock(tensor: Tensor, is_ours_faster: bool) -> bool:
+    """Whether a call on a GPU that stock gets right should be left to it."""
+    return may_use_stock() and not (
+        is_ours_faster and _Gpu.route == "default" and gpu_fault(tensor.get_device()) is None
+    )
+
+
+def _load_cuda() -> None:
+    path = next(_PACKAGE.glob("_cuda.*so"), None)
+    if os.environ.get("TORCHSPARSEFIX_CUDA") == "0":
+        _Gpu.absence = "TORCHSPARSEFIX_CUDA is 0"
+    elif path is None:
+        _Gpu.absence = "it was installed without its CUDA library"
+    else:
+        try:
+            _Gpu.library = ctypes.CDLL(str(path))
+        except OSError as error:
+            _Gpu.absence = f"its CUDA library does not load ({error})"
+
+
 def register() -> None:
+    global _instruction_set
     LIBRARY.define("_instruction_set(int limit) -> int")
-    if not _load("cpu"):
+    path = next(_PACKAGE.glob("_cpu.*so"), None)
+    if path is None:
         raise ImportError(
             f"torchsparsefix's native library is missing from {_PACKAGE}. Build it with "
             "`pip install --no-build-isolation .` or `make build` in the source folder."
         )
+    torch.ops.load_library(str(path))
+    _instruction_set = quickest("sparsefix::_instruction_set")
     if torch.version.cuda is not None:
-        _load("cuda")
+        _load_cuda()
     for name in SCHEMAS:
-        LIBRARY.impl(name, _fallback(_without_facts(name)), "CompositeExplicitAutograd")
+        LIBRARY.register(name, "CompositeExplicitAutograd", _last_resort(name))
+        KERNELS[name] = _kernel(name)
     if choice := os.environ.get("TORCHSPARSEFIX_CPU_BACKEND"):
         select(choice)
+    _set_gpu_route(os.environ.get("TORCHSPARSEFIX_GPU_ROUTE") or "default")
 
 
 def is_native(device: str) -> bool:
-    return device in _native_devices
+    """Whether our library for "cpu" or "cuda" is loaded."""
+    return device == "cpu" or (device == "cuda" and _Gpu.library is not None)
 
 
 def current() -> str:
     """The backend that serves CPU tensors: an instruction set, or "reference"."""
-    if _forced_reference:
-        return "reference"
-    return INSTRUCTION_SETS[torch.ops.sparsefix._instruction_set(-1)]
+    return "reference" if _forced_reference else INSTRUCTION_SETS[_instruction_set(-1)]
 
 
 def available() -> list[str]:
     """The CPU backends that this processor can run, the fastest last."""
-    before = torch.ops.sparsefix._instruction_set(-1)
-    best = torch.ops.sparsefix._instruction_set(len(INSTRUCTION_SETS) - 1)
-    torch.ops.sparsefix._instruction_set(before)
+    before = _instruction_set(-1)
+    best = _instruction_set(len(INSTRUCTION_SETS) - 1)
+    _instruction_set(before)
     return ["reference", *INSTRUCTION_SETS[: best + 1]]
 
 
@@ -89,16 +180,13 @@ def select(name: str) -> None:
     if name not in available():
         raise ValueError(f"the CPU backend must be one of {available()} here, not {name!r}")
     while _forced_reference:
-        _forced_reference.pop()._destroy()
+        _forced_reference.pop().close()
     if name != "reference":
-        torch.ops.sparsefix._instruction_set(INSTRUCTION_SETS.index(name))
+        _instruction_set(INSTRUCTION_SETS.index(name))
         return
-    library = torch.library.Library("sparsefix", "IMPL")
-    with warnings.catch_warnings():
-        warnings.simplefilter("ignore")  # torch warns when a kernel is replaced
-        for primitive in SCHEMAS:
-            library.impl(primitive, _without_facts(primitive), "CPU")
-    _forced_reference.append(library)
+    _forced_reference.append(Library("sparsefix"))
+    for primitive in SCHEMAS:
+        _forced_reference[0].register(primitive, "CPU", _reference(primitive))
 
 
 @contextlib.contextmanager
@@ -109,3 +197,25 @@ def using(name: str) -> Iterator[None]:
         yield
     finally:
         select(before)
+
+
+def _set_gpu_route(route: str) -> None:
+    if route not in GPU_ROUTES:
+        raise ValueError(f"the GPU route must be one of {GPU_ROUTES}, not {route!r}")
+    _Gpu.route = route
+
+
+@contextlib.contextmanager
+def gpu_route(route: str) -> Iterator[None]:
+    """For a block, GPU calls take our kernels ("ours"), or stock's wherever it is right."""
+    before = _Gpu.route
+    _set_gpu_route(route)
+    try:
+        yield
+    finally:
+        _Gpu.route = before
+
+
+def emulate_gpu(fault: str | None) -> None:
+    """Sends CPU tensors along the GPU's routes, with the library or, given a `fault`, without."""
+    _Gpu.is_emulated, _Gpu.faults[-1] = True, fault

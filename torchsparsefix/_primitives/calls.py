@@ -1,71 +1,180 @@
-"""The primitives as Python callables, and the small compositions that every layer needs."""
+"""The primitives as Python functions on `Pattern`s, and their smallest compositions."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from .facts import CANONICAL
-from .recording import differentiable
+from .._torch.library import overload, quickest
+from .._torch.state import is_below_autograd, is_tracing
+from .backends import KERNELS, is_gpu
+from .facts import CANONICAL, DISORDERED, FLAGGED, UNIQUE, VALID
+from .pattern import COALESCED, Pattern, packed_copy
 
-_ops = torch.ops.sparsefix
-sort = _ops._sort.default
-transpose = _ops._transpose.default
-locate = _ops._locate.default
-scatter_add = _ops._scatter_add.default
-gather = differentiable("_gather")
-segment_sum = differentiable("_segment_sum")
-merge = differentiable("_merge")
-to_dense = differentiable("_to_dense")
-spmm = differentiable("_spmm")
-spmm_extreme = differentiable("_spmm_extreme")
-sddmm = differentiable("_sddmm")
-spgemm = differentiable("_spgemm")
-sparse_dot = differentiable("_sparse_dot")
+# For each differentiable primitive, record(kernel, *arguments). The `_autograd` package fills it.
+RECORDERS: dict[str, Callable[..., Any]] = {}
+
+_OPERATORS = {name: overload(f"sparsefix::{name}") for name in KERNELS}
+_SPMM_ADD = quickest("sparsefix::_spmm_add")
 
 
-def check(pointers: Tensor | None, indices: Tensor, shape: tuple[int, ...]) -> bool:
-    return _ops._check.default(pointers, indices, shape) & CANONICAL == CANONICAL
+def _run(name: str, *args: Any) -> Any:
+    """Runs a differentiable primitive, in the autograd graph if an operand is."""
+    if torch.compiler.is_dynamo_compiling():
+        return _OPERATORS[name](*args)
+    if is_below_autograd():
+        return KERNELS[name](*args)
+    return _OPERATORS[name](*args) if is_tracing() else RECORDERS[name](KERNELS[name], *args)
 
 
-def packed_copy(array: Tensor) -> Tensor:
-    """With contiguous strides even for a single element, where PyTorch's checker looks too."""
-    return array.clone(memory_format=torch.contiguous_format)
+def _learn(p: Pattern, found: int) -> None:
+    """A compressed pattern has no flag of its own, so it counts as flagged once it is canonical."""
+    if found & DISORDERED:
+        p.facts &= ~FLAGGED
+    elif found & UNIQUE and p.pointers is not None:
+        found |= FLAGGED
+    p.facts |= found
 
 
-class Pattern(NamedTuple):
-    """The three arguments that stand for a pattern: see ``schemas.py``."""
-
-    pointers: Tensor | None
-    indices: Tensor
-    shape: tuple[int, ...]
-
-    def like(self, pointers: Tensor, indices: Tensor) -> "Pattern":
-        """A pattern of this form and shape, from the arrays that a primitive returned."""
-        return Pattern(None if self.pointers is None else pointers, indices, self.shape)
-
-    def copy(self) -> "Pattern":
-        pointers = None if self.pointers is None else packed_copy(self.pointers)
-        return Pattern(pointers, packed_copy(self.indices), self.shape)
+def inspect(p: Pattern) -> None:
+    """Raises if `p` is invalid, and finds out whether it is canonical. On a GPU this waits."""
+    if p.facts & CANONICAL != CANONICAL and not p.facts & DISORDERED:
+        _learn(p, KERNELS["_check"](p.pointers, p.indices, p.shape, True))
 
 
-def coalesced(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
-    """The canonical pattern and its sums, in new arrays."""
-    pointers, indices, order, offsets = sort(*pattern)
-    return pattern.like(pointers, indices), segment_sum(values, order, offsets)
+def validate(p: Pattern) -> None:
+    """Makes sure that the indices are within bounds: as `inspect`, but by assertion on a GPU."""
+    if not p.facts & VALID:
+        _learn(p, KERNELS["_check"](p.pointers, p.indices, p.shape, False))
 
 
-def canonical(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
-    """As `coalesced`, but hands back its arguments when they are canonical already."""
-    has_data = type(pattern.indices) is Tensor  # a traced pattern cannot be looked at
-    return (pattern, values) if has_data and check(*pattern) else coalesced(pattern, values)
+def is_canonical(p: Pattern) -> bool:
+    """A GPU takes a COO tensor's flag at its word, as stock does, rather than wait."""
+    if p.pointers is None and p.facts & CANONICAL != CANONICAL and is_gpu(p.indices):
+        validate(p)
+        return bool(p.facts & FLAGGED)
+    inspect(p)
+    return p.facts & CANONICAL == CANONICAL
 
 
-def transposed(pattern: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
-    pointers, indices, order = transpose(*pattern)
-    return Pattern(pointers, indices, pattern.shape[::-1]), gather(values, order)
+def copy(p: Pattern) -> Pattern:
+    """`p` in fresh arrays. The CPU checks it on the way."""
+    if p.facts & VALID or is_gpu(p.indices):
+        pointers = None if p.pointers is None else packed_copy(p.pointers)
+        return Pattern(pointers, packed_copy(p.indices), p.shape, p.facts, True)
+    pointers, indices, found = KERNELS["_copy"](p.pointers, p.indices, p.shape)
+    _learn(p, found)
+    return p.like(pointers, indices, p.facts)
 
 
-def sample(pattern: Pattern, values: Tensor, query: Pattern) -> Tensor:
+def sort(p: Pattern) -> tuple[Pattern, Tensor, Tensor]:
+    """The canonical pattern, the order that sorts the entries, and the offsets of its runs."""
+    kernel = _OPERATORS["_sort"] if torch.compiler.is_dynamo_compiling() else KERNELS["_sort"]
+    pointers, indices, order, offsets = kernel(p.pointers, p.indices, p.shape, p.facts)
+    return p.like(pointers, indices), order, offsets
+
+
+def coalesce(p: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
+    sums, pointers, indices = _run("_coalesce", p.pointers, p.indices, p.shape, values, p.facts)
+    return p.like(pointers, indices), sums
+
+
+def canonical(p: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
+    """As `coalesce`, but hands back its arguments when they are canonical already."""
+    has_data = type(p.indices) is Tensor  # a traced pattern cannot be looked at
+    return (p, values) if has_data and is_canonical(p) else coalesce(p, values)
+
+
+def transpose(p: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
+    pointers, indices, order = KERNELS["_transpose"](p.pointers, p.indices, p.shape, p.facts)
+    facts = COALESCED if p.facts & UNIQUE else VALID
+    return Pattern(pointers, indices, p.shape[::-1], facts, True), gather(values, order)
+
+
+def locate(p: Pattern, *, query: Pattern) -> Tensor:
+    arrays = p.pointers, p.indices, p.shape, query.pointers, query.indices, query.shape
+    return KERNELS["_locate"](*arrays, p.facts, query.facts)
+
+
+def gather(values: Tensor, positions: Tensor) -> Tensor:
+    return _run("_gather", values, positions)
+
+
+def sample(p: Pattern, values: Tensor, *, query: Pattern) -> Tensor:
     """What a canonical pattern holds at each entry of `query`; zero where it stores nothing."""
-    return gather(values, locate(*pattern, *query))
+    return gather(values, locate(p, query=query))
+
+
+def segment_sum(values: Tensor, order: Tensor, offsets: Tensor) -> Tensor:
+    return _run("_segment_sum", values, order, offsets)
+
+
+def _pair(a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor) -> tuple[Any, ...]:
+    return a.pointers, a.indices, a.shape, a_values, b.pointers, b.indices, b.shape, b_values
+
+
+def merge(
+    a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor, *, intersect: bool
+) -> tuple[Pattern, Tensor]:
+    operands = _pair(a, a_values, b, b_values)
+    values, pointers, indices = _run("_merge", *operands, intersect, a.facts, b.facts)
+    return a.like(pointers, indices), values
+
+
+def to_dense(p: Pattern, values: Tensor) -> Tensor:
+    return _run("_to_dense", p.pointers, p.indices, p.shape, values, p.facts)
+
+
+def scatter_add(out: Tensor, p: Pattern, values: Tensor, *, alpha: Any) -> None:
+    KERNELS["_scatter_add"](out, p.pointers, p.indices, p.shape, values, alpha, p.facts)
+
+
+def spmm(p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool = False) -> Tensor:
+    return _run("_spmm", p.pointers, p.indices, p.shape, values, dense, transpose, p.facts)
+
+
+def _spmm_into_columns(*args: Any) -> Tensor:
+    *operands, transpose, facts = args
+    _, _, shape, _, dense = operands
+    rows = shape[transpose]
+    out = dense.new_empty_strided((rows, dense.shape[1]), (1, rows)).zero_()
+    KERNELS["_spmm_add"](out, *operands, transpose, 1.0, facts)
+    return out
+
+
+def spmm_by_columns(p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool) -> Tensor:
+    """As `spmm` with a column-major result, for a matrix that leaves most of its rows zero."""
+    args = p.pointers, p.indices, p.shape, values, dense, transpose, p.facts
+    return RECORDERS["_spmm"](_spmm_into_columns, *args)
+
+
+def spmm_add_step(
+    out: Tensor, p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool, alpha: Any
+) -> "functools.partial[None]":
+    """`_spmm_add` on the CPU, as a call to make later that runs no Python."""
+    operands = p.pointers, p.indices, p.shape, values, dense
+    return functools.partial(_SPMM_ADD, out, *operands, transpose, alpha, p.facts)
+
+
+def spmm_extreme(
+    p: Pattern, values: Tensor, dense: Tensor, *, minimum: bool, positions: bool = False
+) -> Tensor:
+    arrays = p.pointers, p.indices, p.shape
+    return _run("_spmm_extreme", *arrays, values, dense, minimum, positions, p.facts)
+
+
+def sddmm(p: Pattern, x: Tensor, y: Tensor) -> Tensor:
+    return _run("_sddmm", p.pointers, p.indices, p.shape, x, y, p.facts)
+
+
+def spgemm(a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor) -> tuple[Pattern, Tensor]:
+    operands = _pair(a, a_values, b, b_values)
+    values, pointers, indices = _run("_spgemm", *operands, a.facts, b.facts)
+    return Pattern(pointers, indices, (a.shape[0], b.shape[1]), COALESCED, True), values
+
+
+def sparse_dot(p: Pattern, a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor) -> Tensor:
+    operands = _pair(a, a_values, b, b_values)
+    return _run("_sparse_dot", p.pointers, p.indices, p.shape, *operands, p.facts, a.facts, b.facts)

@@ -31,9 +31,9 @@ def compressed_fault(
     names: tuple[str, str] = ("pointers", "indices"),
 ) -> str | None:
     """`pointers` and `indices` may have leading batch dimensions."""
-    if pointers.dtype != indices.dtype or indices.dtype not in (torch.int32, torch.int64):
+    if not {pointers.dtype, indices.dtype} <= {torch.int32, torch.int64}:
         return (
-            f"{names[0]} and {names[1]} must be both int32 or both int64, "
+            f"{names[0]} and {names[1]} must be int32 or int64, "
             f"not {pointers.dtype} and {indices.dtype}"
         )
     expected = (*indices.shape[:-1], shape[0] + 1)
@@ -61,4 +61,6 @@ def compressed_fault(
 def pattern_fault(pointers: Tensor | None, indices: Tensor, shape: Sequence[int]) -> str | None:
     if pointers is None:
         return coordinate_fault(indices, shape)
+    if pointers.dtype != indices.dtype:
+        return "pointers and indices must be both int32 or both int64"
     return compressed_fault(pointers, indices, shape)

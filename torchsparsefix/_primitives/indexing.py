@@ -1,6 +1,7 @@
 """Index arithmetic on patterns, in dense torch calls."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -24,12 +25,13 @@ def coordinates(pointers: Tensor | None, indices: Tensor) -> Tensor:
     return torch.stack([expand(pointers, indices.shape[0]), indices.long()])
 
 
-def ravel(coords: Tensor, shape: Sequence[int]) -> Tensor:
-    """Row-major positions. They fit int64, because torch refuses larger shapes."""
-    if not shape:
+def ravel(coords: Any, shape: Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
+    """Row-major positions within `dims`, by default all. They fit int64, as torch's shapes do."""
+    first, *rest = (range(len(shape)) if dims is None else dims) or [None]
+    if first is None:
         return coords.new_zeros(coords.shape[1])
-    keys = coords[0]
-    for dim in range(1, len(shape)):
+    keys = coords[first]
+    for dim in rest:
         keys = torch.add(coords[dim], keys, alpha=shape[dim])
     return keys
 
@@ -42,6 +44,13 @@ def unravel(keys: Tensor, shape: Sequence[int]) -> Tensor:
             keys = keys // shape[dim]
         coords[:1] = keys
     return coords
+
+
+def find(keys: Tensor, queries: Tensor) -> Tensor:
+    """Where each query is among the sorted `keys`, or -1."""
+    slots = torch.searchsorted(keys, queries)
+    found = torch.cat([keys, keys.new_full((1,), -1)])[slots] == queries
+    return slots.where(found, -1)
 
 
 def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:

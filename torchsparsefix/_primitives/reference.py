@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .facts import CANONICAL, DISORDERED, VALID
 from .faults import pattern_fault
-from .indexing import compress, coordinates, ranges, ravel, unravel
+from .indexing import compress, coordinates, find, ranges, ravel, unravel
 
 Shape = Sequence[int]
 
@@ -61,12 +61,6 @@ def _summed(
     if values.shape[0] != slots.shape[0]:
         raise RuntimeError(f"values has {values.shape[0]} entries, but indices {slots.shape[0]}")
     return keys, _sum_at(slots, _wide(values), keys.shape[0], values.dtype)
-
-
-def _find(keys: Tensor, queries: Tensor) -> Tensor:
-    slots = torch.searchsorted(keys, queries)
-    found = torch.cat([keys, keys.new_full((1,), -1)])[slots] == queries
-    return slots.where(found, -1)
 
 
 def _chunks(count: int, width: int) -> Iterator[slice]:
@@ -119,7 +113,7 @@ def _locate(
     query_shape: Shape,
 ) -> Tensor:
     """Where a canonical pattern stores each entry of the query (int64), or -1."""
-    return _find(_keys(pointers, indices, shape), _keys(query_pointers, query_indices, query_shape))
+    return find(_keys(pointers, indices, shape), _keys(query_pointers, query_indices, query_shape))
 
 
 def _gather(values: Tensor, positions: Tensor) -> Tensor:
@@ -152,8 +146,8 @@ def _merge(
     """The canonical union with sums, or intersection with products. Repeats are summed first."""
     a_keys, a_values = _summed(a_pointers, a_indices, a_shape, a_values)
     b_keys, b_values = _summed(b_pointers, b_indices, b_shape, b_values)
-    keys = a_keys[_find(b_keys, a_keys) >= 0] if intersect else torch.cat([a_keys, b_keys]).unique()
-    a, b = _gather(a_values, _find(a_keys, keys)), _gather(b_values, _find(b_keys, keys))
+    keys = a_keys[find(b_keys, a_keys) >= 0] if intersect else torch.cat([a_keys, b_keys]).unique()
+    a, b = _gather(a_values, find(a_keys, keys)), _gather(b_values, find(b_keys, keys))
     return a * b if intersect else a + b, *_pattern(keys, a_pointers, a_shape)
 
 
@@ -313,7 +307,7 @@ def _sparse_dot(
     rows, cols = _coordinates(pointers, indices, shape)
     _, inner = _coordinates(a_pointers, a_indices, a_shape)
     entry, left = ranges(a_pointers.long()[rows], a_pointers.diff().long()[rows])
-    right = _find(_keys(b_pointers, b_indices, b_shape), cols[entry] * b_shape[1] + inner[left])
+    right = find(_keys(b_pointers, b_indices, b_shape), cols[entry] * b_shape[1] + inner[left])
     met = right >= 0
     terms = _wide(a_values[left[met]]) * _wide(b_values[right[met]])
     return _sum_at(entry[met], terms, rows.shape[0], a_values.dtype)

@@ -20,6 +20,8 @@ bad index; every other call reports one by a device-side assertion.
 
 import torch
 
+from .._torch.library import Library
+
 
 def _pattern(prefix: str = "", *, compressed: bool = False) -> str:
     pointers = "Tensor" if compressed else "Tensor?"
@@ -63,6 +65,6 @@ SCHEMAS = {
     "_sparse_dot": f"({_COMPRESSED}, {_pair(compressed=True)}, {_FACTS}, {_PAIR_FACTS}) -> Tensor",
 }
 
-LIBRARY = torch.library.Library("sparsefix", "DEF")
+LIBRARY = Library("sparsefix", "DEF")
 for _name, _schema in SCHEMAS.items():
-    LIBRARY.define(_name + _schema, tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.define(_name + _schema, torch.Tag.pt2_compliant_tag)

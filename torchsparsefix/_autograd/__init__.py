@@ -1,0 +1,16 @@
+"""Every way in which the package meets autograd.
+
+| Module | Serves |
+|---|---|
+| `primitives`, `formulas` | A primitive on tracked values: one node, which saves what its formulas name |
+| `tensors` | The step from a sparse tensor to its values and back, at both ends of an operator |
+| `stock_calls` | Constructors and conversions, which PyTorch runs and we differentiate |
+| `dense` | Dense results that are handed a sparse gradient; huge expanded factors; the warning |
+| `leaves` | CSC, BSR and BSC leaves, whose gradient PyTorch cannot store |
+
+Any other call is differentiated by PyTorch's own formulas, which run on our kernels.
+"""
+
+from . import formulas, primitives
+
+primitives.register(formulas.FORMULAS)

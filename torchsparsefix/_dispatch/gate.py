@@ -1,0 +1,230 @@
+"""The gate that every call passes once, on its way from a spelling to an operator's function.
+
+It finds the sparse operands, declines what is better left to stock, applies autocast, decides
+whether autograd records, and names a bad argument after a failure. Nothing below asks again.
+"""
+
+import enum
+from collections.abc import Callable, Iterable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autograd.dense import with_dense_gradient
+from .._autograd.tensors import link, wrap
+from .._layouts.diagnose import raise_if_invalid
+from .._layouts.parts import COO, SPARSE, Parts, Unsupported
+from .._layouts.tensors import take_apart
+from .._primitives import calls
+from .._primitives.backends import is_gpu, prefers_stock
+from .._torch import state
+from .destinations import Destination
+from .promotion import Array, autocast_dtype, shared
+from .record import AUTOGRAD_KEYS, Function, Operator
+from .routes import ROUTES
+
+Arguments = Sequence[Any]
+Options = dict[str, Any]
+
+_checks_invariants = torch.sparse.check_sparse_tensor_invariants.is_enabled
+_DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)
+
+
+class Entry(enum.Enum):
+    """Where a call comes from."""
+
+    KERNEL = "an override below autograd"
+    AUTOGRAD = "an override in autograd's place"
+    MODE = "sparse_mode()"
+    DIRECT = "ops, which has no stock call to fall back on"
+
+
+def _tensors(values: Iterable[Any]) -> list[Tensor]:
+    found = []
+    for value in values:
+        if isinstance(value, Tensor):
+            found.append(value)
+        elif isinstance(value, list | tuple):
+            found += _tensors(value)
+    return found
+
+
+def _is_foreign(tensors: list[Tensor]) -> bool:
+    """Whether a subclass, a tracer or a transform needs PyTorch's own formulas.
+
+    Any other dispatch mode does not, so a checkpoint recomputes the same way in and out of one.
+    """
+    return state.is_symbolic() or any(map(state.dispatches_in_python, tensors))
+
+
+def _has_tangent(tensors: list[Tensor]) -> bool:
+    return any(x.layout is torch.strided and state.has_tangent(x) for x in tensors)
+
+
+def _cast(operand: Any, dtype: torch.dtype) -> Any:
+    """A cast between floats is linear, so it keeps a sparse operand's entries."""
+    if isinstance(operand, Parts):
+        values = operand.values.to(dtype)
+        return Parts(operand.layout, operand.shape, operand.pattern, values, operand.source)
+    return operand.to(dtype) if isinstance(operand, Tensor) else operand
+
+
+def _finish(result: Any, is_tracked: bool) -> Any:
+    """A function's result as PyTorch's tensors. An operand that comes back is that same tensor."""
+    if isinstance(result, Parts):
+        return wrap(result) if result.source is None else result.source
+    if isinstance(result, Tensor):
+        return with_dense_gradient(result) if is_tracked else result
+    if isinstance(result, list | tuple):
+        return type(result)([_finish(item, is_tracked) for item in result])
+    return result
+
+
+class Gate:
+    """One spelling of an operator. `title` and `names` are what its errors call things."""
+
+    def __init__(
+        self,
+        operator: Operator,
+        entry: Entry,
+        title: str,
+        names: Sequence[str],
+        *,
+        function: Function | None = None,
+        writes: str | None = None,
+    ) -> None:
+        self.operator, self.entry, self.title, self.names = operator, entry, title, names
+        self.function = function or operator.function
+        self.writes = writes  # "self" or "out"
+        is_own = function is None or entry is Entry.DIRECT
+        self.promotion = operator.promotion if is_own else None
+        self.records, self.declines = entry is not Entry.KERNEL, entry is not Entry.DIRECT
+        # Below autograd, PyTorch's autocast has run already for all but our own spellings.
+        has_run = entry is Entry.KERNEL and AUTOGRAD_KEYS[0] not in operator.keys
+        self.autocast = None if has_run else operator.autocast
+        self.recorded = operator.recorded if entry is Entry.AUTOGRAD else None
+        self.advice = operator.advice if entry is Entry.KERNEL else None
+        is_override = entry in (Entry.KERNEL, Entry.AUTOGRAD)
+        self.route = ROUTES.get(operator.name) if is_override and is_own else None
+
+    def enter(self, stock: Callable[..., Any], args: Arguments, options: Options) -> Any:
+        """Runs the call. `stock` takes the same arguments, and runs what we decline."""
+        tensors = _tensors((*args, *options.values()) if options else args)
+        sparse = [x for x in tensors if x.layout in SPARSE]
+        is_tracked = False
+        if self.records:
+            if state.is_in_forward_mode() and _has_tangent(tensors):
+                if not self.declines:
+                    raise NotImplementedError(f"{self.title} has no forward-mode derivative")
+                return stock(*args, **options)
+            is_tracked = any(map(state.is_tracked, tensors))
+            is_ours = (sparse or self.operator.creates) and (self.function or is_tracked)
+            if self.declines and (not is_ours or _is_foreign(tensors)):
+                return stock(*args, **options)
+        elif self.advice:
+            self.advice(args)
+        is_queued = bool(sparse) and is_gpu(sparse[0])
+        checks = is_queued and (not self.declines or _checks_invariants())
+        try:
+            if is_queued and self._is_stocks(sparse, checks, args, options):
+                try:
+                    return stock(*args, **options)
+                except RuntimeError as error:  # what stock lacks, it refuses before any work
+                    if self.writes or isinstance(error, _DEVICE_ERRORS):
+                        raise
+            if is_tracked and self.recorded:
+                result = self.recorded(lambda: stock(*args, **options), *args, **options)
+                if result is not None:
+                    return result
+            if is_tracked or not self.records:
+                return self._run(args, options, is_tracked, checks)
+            with state.without_autograd():
+                return self._run(args, options, False, checks)
+        except Unsupported:
+            if not self.declines:
+                raise
+        except (RuntimeError, IndexError) as error:
+            if not isinstance(error, _DEVICE_ERRORS) and (checks or not is_queued):
+                named = (*zip(self.names, args, strict=False), *options.items())
+                raise_if_invalid(self.title, named)
+            raise
+        return stock(*args, **options)
+
+    def _is_stocks(
+        self, sparse: list[Tensor], checks: bool, args: Arguments, options: Options
+    ) -> bool:
+        """Whether a call on a GPU keeps stock's route. A checked one must be canonical for it."""
+        route = self.route
+        if route is None or not prefers_stock(sparse[0], route.is_ours_faster):
+            return False
+        out = args[0] if self.writes == "self" else options.get("out")
+        if not route.serves(*args, **(options | {"out": out})):
+            return False
+        for tensor in sparse if checks else ():
+            pattern = take_apart(tensor, True).pattern
+            calls.inspect(pattern)
+            if not calls.is_canonical(pattern) and (
+                tensor.layout is not COO or tensor.is_coalesced()
+            ):
+                return False
+        return True
+
+    def _operand(self, value: Any, is_tracked: bool, checks: bool) -> Any:
+        if isinstance(value, Tensor):
+            if value.layout not in SPARSE:
+                return value
+            parts = take_apart(value, checks)
+            if checks:
+                calls.inspect(parts.pattern)
+            if not (is_tracked and value.requires_grad):
+                if is_tracked:  # a view of a sparse tensor cannot be conjugated while recording
+                    parts.values = parts.values.detach()
+                return parts
+            if self.operator.sorts and parts.layout is COO:
+                parts = parts.canonical()
+            return link(value, parts)
+        if isinstance(value, list | tuple) and _tensors(value):
+            return [self._operand(item, is_tracked, checks) for item in value]
+        return value
+
+    def _run(self, args: Arguments, options: Options, is_tracked: bool, checks: bool) -> Any:
+        destination = None
+        if self.writes:  # before any view of its arrays exists
+            destination = Destination(args[0] if self.writes == "self" else options["out"])
+        operands = [self._operand(x, is_tracked, checks) for x in args]
+        if options:
+            options = {
+                name: self._operand(x, is_tracked, checks)
+                for name, x in options.items()
+                if name != "out"
+            }
+        if not state.is_autocasting():
+            return self._compute(operands, options, is_tracked, destination)
+        if self.autocast:
+            factors = operands[self.operator.masks :]
+            arrays = [x for x in (*factors, *options.values()) if isinstance(x, Array)]
+            if dtype := autocast_dtype(arrays, self.autocast(*operands, **options)):
+                operands[self.operator.masks :] = [_cast(x, dtype) for x in factors]
+                options = {name: _cast(x, dtype) for name, x in options.items()}
+        with state.without_autocast():
+            return self._compute(operands, options, is_tracked, destination)
+
+    def _compute(
+        self, operands: Arguments, options: Options, is_tracked: bool, out: Destination | None
+    ) -> Any:
+        function, into = self.function, self.operator.into
+        assert function is not None
+        if self.promotion:
+            options = {**options, "dtype": self.promotion(*operands, **options)}
+        if out is None:
+            result = function(*operands, **options)
+            if is_tracked and any(result is x for x in operands if isinstance(x, Tensor)):
+                return result
+            return _finish(result, is_tracked)
+        is_product = self.promotion is shared
+        if is_product:
+            shared(operands[0], out.tensor)
+        if not (into and into(out, *operands, **options)):
+            out.store(function(*operands, **options), operands, is_elementwise=not is_product)
+        return out.tensor

@@ -1,0 +1,99 @@
+"""The dtype of a result, by dense PyTorch's rules, and the checks on operands that go with it."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._layouts.parts import DTYPES, Parts, Unsupported
+
+Number = bool | int | float | complex
+Array = Parts | Tensor
+Operand = Parts | Tensor | Number
+
+
+def shape_of(operand: Operand) -> tuple[int, ...]:
+    return operand.shape if isinstance(operand, Array) else ()
+
+
+def require_same_device(a: Array, b: Array) -> None:
+    if a.device != b.device:
+        raise RuntimeError(
+            f"Expected all tensors to be on the same device, but found {a.device} and {b.device}"
+        )
+
+
+def _is_host_scalar(operand: Array) -> bool:
+    return isinstance(operand, Tensor) and operand.is_cpu and operand.dim() == 0
+
+
+def _as_tensor(operand: Operand) -> Any:
+    """Something that promotes as `operand` does."""
+    if not isinstance(operand, Parts):
+        return operand
+    return operand.values if operand.shape else operand.values.new_empty(())
+
+
+def promoted(a: Operand, b: Operand, *others: Any, **options: Any) -> torch.dtype:
+    """The dtype of an elementwise result of two operands."""
+    if isinstance(a, Array) and isinstance(b, Array):
+        if a.device != b.device and not (_is_host_scalar(a) or _is_host_scalar(b)):
+            require_same_device(a, b)
+        dtype = a.dtype if a.dtype is b.dtype else None
+    else:
+        is_kept = type(b) is not complex and isinstance(a, Array) and a.dtype.is_floating_point
+        dtype = a.dtype if is_kept and isinstance(b, Number) else None  # type: ignore[union-attr]
+    dtype = dtype or torch.result_type(_as_tensor(a), _as_tensor(b))
+    if dtype not in DTYPES:
+        raise Unsupported(f"sparse results of {dtype} are not supported")
+    return dtype
+
+
+def shared(first: Array, *others: Any, **options: Any) -> torch.dtype:
+    """The dtype of a product, whose operands must agree as dense ones must."""
+    dtype = first.dtype
+    for other in (*others, *options.values()) if options else others:
+        if isinstance(other, Array):
+            require_same_device(first, other)
+            if other.dtype is not dtype:
+                raise RuntimeError(
+                    f"the operands must have the same dtype, but got {dtype} and {other.dtype}"
+                )
+    return dtype
+
+
+def always(*operands: Any, **options: Any) -> bool:
+    """The autocast rule of a matrix product."""
+    return True
+
+
+def off_the_cpu(first: Array, *operands: Any, **options: Any) -> bool:
+    """The autocast rule of a product with a vector."""
+    return first.device.type != "cpu"
+
+
+def autocast_dtype(arrays: list[Array], lowers_alike: bool) -> torch.dtype | None:
+    """What autocast casts these operands to, if anything."""
+    device, dtypes = arrays[0].device.type, {array.dtype for array in arrays}
+    if (
+        torch.amp.is_autocast_available(device)
+        and torch.is_autocast_enabled(device)
+        and all(dtype.is_floating_point and dtype is not torch.float64 for dtype in dtypes)
+        and (lowers_alike or len(dtypes) > 1)
+    ):
+        return torch.get_autocast_dtype(device)
+    return None
+
+
+def from_numpy(value: Any) -> Any:
+    """A NumPy scalar as the Python number that PyTorch takes it for. Anything else as it is."""
+    return value.item() if type(value).__module__ == "numpy" and value.shape == () else value
+
+
+def coefficient(value: Any) -> Number:
+    """`alpha` or `beta` as a number. PyTorch takes a one-element tensor too, with no gradient."""
+    if isinstance(value, Tensor) and not value.requires_grad:
+        return value.item()
+    if not isinstance(value := from_numpy(value), Number):
+        raise TypeError(f"alpha and beta must be numbers, not {type(value).__name__}")
+    return value

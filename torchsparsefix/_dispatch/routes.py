@@ -1,0 +1,162 @@
+"""The calls that a GPU leaves to stock: those that it gets right, until ours is measured faster.
+
+A row says for which arguments stock is right if it runs at all. Where it refuses them, the gate
+goes on to ours. The sources are PyTorch's files under aten/src/ATen/native/sparse.
+"""
+
+import math
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._layouts.parts import BSR, COO, CSC, CSR, HALVES, is_sparse
+from .._layouts.tensors import compressed_arrays
+from .._primitives.vendor import BLAS_DTYPES
+from .._torch.arrays import coo_indices, coo_values, entry_count
+from .._torch.state import is_autocasting, is_tracked
+
+
+class Route(NamedTuple):
+    serves: Callable[..., bool]  # takes the call's arguments, and `out`: its destination or None
+    calls: str
+    source: str
+    is_ours_faster: bool = False  # by a measurement on a GPU
+
+
+def _is_dense(tensor: Tensor) -> bool:
+    return tensor.layout is torch.strided and not (tensor.is_conj() or tensor.is_neg())
+
+
+def _is_packed(a: Tensor) -> bool:
+    """Stock's kernels ignore the strides and sign bits of a sparse tensor's arrays."""
+    if a.layout is COO:
+        *indices, values = coo_indices(a), coo_values(a)
+    else:
+        *indices, values = compressed_arrays(a)
+    return (
+        _is_dense(values)
+        and values.is_contiguous()
+        and all(x.is_contiguous() and x.dtype is indices[0].dtype for x in indices)
+    )
+
+
+def _is_matrix(a: Tensor, *layouts: torch.layout) -> bool:
+    return a.layout in layouts and a.dim() == 2 and a.dense_dim() == 0 and _is_packed(a)
+
+
+def _takes(out: Tensor | None, like: Tensor) -> bool:
+    return out is None or (_is_dense(out) and out.is_contiguous() and out.dtype is like.dtype)
+
+
+def _product(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
+    if is_sparse(a) and is_sparse(b):
+        is_alike = a.layout is b.layout and a.dtype in BLAS_DTYPES and out is None
+        return is_alike and _is_matrix(a, COO, CSR) and _is_matrix(b, COO, CSR)
+    sparse, dense = (a, b) if is_sparse(a) else (b, a)
+    return (
+        is_sparse(sparse)
+        and _is_matrix(sparse, COO, CSR, CSC, BSR)
+        and _is_dense(dense)
+        and (
+            sparse.dtype in BLAS_DTYPES
+            or (out is None and sparse.dtype in HALVES and sparse.layout is not COO)
+        )
+        and entry_count(sparse) > 0  # or ``beta=0`` would keep NaN
+        and _takes(out, dense)
+        and (out is None or (sparse is a and sparse.layout in (COO, CSR) and out is not dense))
+    )
+
+
+def _added_product(c: Tensor, a: Tensor, b: Tensor, *, out: Tensor | None, **scalars: Any) -> bool:
+    is_dense = _is_dense(c) and not (is_sparse(a) and is_sparse(b))
+    return is_dense and scalars.get("alpha", 1) != 0 and _product(a, b, out=out)
+
+
+def _is_constant(*tensors: Tensor) -> bool:
+    """Stock's gradient of a sparse factor is dense on the way, and fails under autocast."""
+    return not (is_autocasting() or any(is_sparse(x) and is_tracked(x) for x in tensors))
+
+
+def _sparse_mm(a: Tensor, b: Tensor, reduce: str | None = None, *, out: None) -> bool:
+    return reduce is None and _is_constant(a, b) and _product(a, b, out=out)
+
+
+def _sparse_addmm(c: Tensor, a: Tensor, b: Tensor, **options: Any) -> bool:
+    return _is_constant(a, b) and _added_product(c, a, b, **options)
+
+
+def _batch_product(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
+    is_plain = a.layout is COO and a.dense_dim() == 0 and _is_packed(a) and _is_dense(b)
+    return is_plain and a.dtype in BLAS_DTYPES and out is None
+
+
+def _sums_accurately(a: Tensor) -> bool:
+    """Stock adds repeats into a dense tensor one by one, in their own dtype."""
+    return a.layout is not COO or a.is_coalesced() or a.dtype not in HALVES
+
+
+def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
+    if not (isinstance(a, Tensor) and is_sparse(b) and a.shape == b.shape and a.dtype is b.dtype):
+        return False
+    if not is_sparse(a):
+        is_stored_well = _is_packed(b) if b.layout is COO else _is_matrix(b, CSR)
+        is_whole = _is_dense(a) and a.is_contiguous() and (out is None or out is a)
+        return is_stored_well and is_whole and _sums_accurately(b) and b.dtype is not torch.bool
+    if a.layout is not COO or b.layout is not COO:
+        return out is None and a.dtype in BLAS_DTYPES and _is_matrix(a, CSR) and _is_matrix(b, CSR)
+    return (
+        not (a.is_coalesced() and b.is_coalesced())
+        and a.dtype is not torch.bool
+        and a.sparse_dim() == b.sparse_dim()
+        and (out is None or out is a)
+        and entry_count(a) + entry_count(b) <= math.prod(a.shape[: a.sparse_dim()])
+    )
+
+
+def _scaling(a: Any, b: Any, *, out: Tensor | None) -> bool:
+    a, b = (a, b) if is_sparse(a) else (b, a)
+    if out is not None or is_sparse(b) or torch.result_type(a, b) is not a.dtype:
+        return False
+    return not isinstance(b, Tensor) or b.dim() == 0 or (a.layout is COO and b.shape == a.shape)
+
+
+def _to_dense(a: Tensor, dtype: Any = None, masked_grad: Any = None, *, out: None) -> bool:
+    if a.layout is COO:
+        return dtype is None and _is_packed(a) and _sums_accurately(a)
+    return dtype is None and not is_tracked(a) and _is_matrix(a, CSR, CSC)
+
+
+def _coalesce(a: Tensor, *, out: None) -> bool:
+    return a.layout is COO and (a.is_coalesced() or _is_packed(a))
+
+
+def _conversion(a: Tensor, *args: Any, **options: Any) -> bool:
+    return not is_tracked(a) and _is_matrix(a, COO, CSR, CSC, BSR)
+
+
+_PRODUCTS = "cuda/SparseBlasImpl.cpp and cuda/SparseCUDATensorMath.cu, which call cuSPARSE"
+
+# By operator, or by several that share a row.
+_TABLE = {
+    "mm mv sparse_sparse_matmul": Route(_product, "Products of floating-point matrices", _PRODUCTS),
+    "addmm addmv": Route(_added_product, "Those added to a dense tensor", _PRODUCTS),
+    "sparse_mm": Route(_sparse_mm, "torch.sparse.mm of a constant matrix", _PRODUCTS),
+    "sparse_addmm": Route(_sparse_addmm, "torch.sparse.addmm of a constant matrix", _PRODUCTS),
+    "bmm": Route(_batch_product, "bmm of COO and dense", "cuda/SparseCUDATensorMath.cu"),
+    "add sub": Route(
+        _sum,
+        "Dense + sparse, CSR + CSR, and sums of uncoalesced COO",
+        "cuda/SparseCUDATensorMath.cu and cuda/SparseCsrTensorMath.cu",
+    ),
+    "mul": Route(
+        _scaling, "Scaling, and COO * dense", "SparseTensorMath.cpp and SparseCsrTensorMath.cpp"
+    ),
+    "to_dense": Route(_to_dense, "to_dense", "../TensorConversions.cpp"),
+    "coalesce coalesce_kernel": Route(_coalesce, "coalesce of COO", "cuda/SparseCUDATensor.cu"),
+    "to_sparse to_sparse_dims to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc": Route(
+        _conversion, "Conversions of matrices", "../TensorConversions.cpp"
+    ),
+}
+ROUTES = {name: route for names, route in _TABLE.items() for name in names.split()}

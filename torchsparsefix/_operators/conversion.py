@@ -1,0 +1,231 @@
+"""From one form to another: constructors, layouts, `to_dense` and `coalesce`."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._autograd.stock_calls import construct, converted
+from .._autograd.tensors import wrap
+from .._dispatch.promotion import Array
+from .._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, declare, operator
+from .._layouts.convert import convert
+from .._layouts.dense import densify
+from .._layouts.padding import padded
+from .._layouts.parts import (
+    BLOCKED,
+    BSC,
+    BSR,
+    COO,
+    CSC,
+    CSR,
+    DTYPES,
+    SPARSE,
+    Format,
+    Parts,
+    Unsupported,
+    from_coordinates,
+)
+from .._layouts.tensors import put_together, take_apart
+from .._primitives import calls
+from .._primitives.backends import is_gpu
+from .._primitives.pattern import packed_copy
+from .._torch.arrays import coalesce_unmasked
+from .._torch.state import is_tracked
+
+Stock = Callable[[], Tensor]
+
+_ALL_KEYS = AUTOGRAD_KEYS + SPARSE_KEYS
+
+
+def require_sparse(name: str, value: Array) -> None:
+    if not isinstance(value, Parts):
+        raise RuntimeError(f"argument '{name}' must be a sparse tensor, not {value.layout}")
+
+
+@operator(
+    "to_dense",
+    aten=["_to_dense"],
+    keys=_ALL_KEYS,
+    mode=["to_dense"],
+    schemas=["to_dense(Tensor a)"],
+    sorts=True,
+    title="`to_dense`",
+)
+def to_dense(
+    input: Array, dtype: torch.dtype | None = None, masked_grad: bool | None = None
+) -> Tensor:
+    if not isinstance(input, Parts):
+        return input
+    if masked_grad is False and is_tracked(input.values):
+        raise Unsupported
+    dense = densify(input)
+    return dense if dtype is None else dense.to(dtype)
+
+
+@operator("coalesce_kernel", aten=["_coalesce"], keys=COO_KEYS)
+def _new_canonical(a: Parts) -> Parts:
+    require_sparse("a", a)
+    if (a.layout is COO and not a.is_flagged) or not calls.is_canonical(a.pattern):
+        return a.coalesced()
+    return a.with_values(packed_copy(a.values))
+
+
+def _recorded_coalesce(stock: Stock, a: Tensor) -> Tensor | None:
+    """As in stock, a dense gradient passes through the `coalesce` of COO unmasked."""
+    if a.layout is not COO:
+        return None
+    return a if _is_known_canonical(take_apart(a)) else coalesce_unmasked(a)
+
+
+def _is_known_canonical(a: Parts) -> bool:
+    if a.layout is COO and (not a.is_flagged or is_gpu(a.values)):
+        return a.is_flagged
+    return calls.is_canonical(a.pattern)
+
+
+@operator(
+    "coalesce",
+    aten=["coalesce"],
+    keys=_ALL_KEYS,
+    schemas=["coalesce(Tensor a)"],
+    direct=_new_canonical,
+    recorded=_recorded_coalesce,
+    title="`coalesce`",
+)
+def coalesce(a: Parts) -> Parts:
+    """Returns `a` itself if it is canonical. The CPU does not take its flag for that."""
+    return a if _is_known_canonical(a) else a.coalesced()
+
+
+@operator("eliminate_zeros", sorts=True, title="`ops.eliminate_zeros`")
+def eliminate_zeros(a: Parts) -> Parts:
+    require_sparse("a", a)
+    parts = a.canonical()
+    nonzero = parts.values != 0
+    if nonzero.dim() > 1:
+        nonzero = nonzero.flatten(1).any(1)
+    kept = nonzero.nonzero()[:, 0]
+    pointers, indices = parts.pattern.pointers, parts.pattern.indices.index_select(-1, kept)
+    if pointers is not None:
+        kept_before = pointers.new_zeros(nonzero.shape[0] + 1)
+        kept_before[1:] = nonzero.cumsum(0)
+        pointers = kept_before[pointers]
+    return parts.with_entries(
+        parts.pattern.like(pointers, indices), calls.gather(parts.values, kept)
+    )
+
+
+def _to_layout(
+    a: Parts,
+    *,
+    layout: torch.layout | None = None,
+    blocksize: Sequence[int] | None = None,
+    dense_dim: int | None = None,
+) -> Tensor:
+    """As in stock, the result shares the arrays that it need not reorder, and COO keeps the order.
+
+    An uncoalesced COO tensor shares nothing, even if it happens to be canonical.
+    """
+    layout = layout or COO
+    malformed = layout not in SPARSE or (layout in BLOCKED) != bool(blocksize)
+    if a.layout is layout or dense_dim is not None or malformed:
+        raise Unsupported
+    target = Format(layout, tuple(blocksize or ()), a.dense_dim, a.pattern.indices.dtype)
+    parts = convert(
+        a.coalesced() if a.layout is COO and not a.is_flagged else a.canonical(), target
+    )
+    if layout is not COO:
+        parts = padded(parts.canonical())
+        if not parts.pattern.indices.is_contiguous():
+            parts = parts.with_entries(calls.copy(parts.pattern), parts.values)
+    return put_together(parts)
+
+
+def _to_coo(a: Parts, sparse_dim: int) -> Tensor:
+    if sparse_dim != a.dim() - a.dense_dim:
+        raise Unsupported
+    return _to_layout(a)
+
+
+def _to_compressed(layout: torch.layout) -> Callable[..., Tensor]:
+    def unblocked(a: Parts, dense_dim: int | None = None) -> Tensor:
+        return _to_layout(a, layout=layout, dense_dim=dense_dim)
+
+    def blocked(a: Parts, block: list[int], dense_dim: int | None = None) -> Tensor:
+        return _to_layout(a, layout=layout, blocksize=block, dense_dim=dense_dim)
+
+    return blocked if layout in BLOCKED else unblocked
+
+
+def _recorded_conversion(stock: Stock, a: Tensor, *args: Any, **options: Any) -> Tensor:
+    return converted(a, stock) if a.dtype in DTYPES else stock()
+
+
+for _name, _aten, _function, _title in (
+    ("to_sparse", "_to_sparse", _to_layout, "`to_sparse`"),
+    ("to_sparse_dims", "_to_sparse.sparse_dim", _to_coo, ""),
+    *(
+        (f"to_sparse_{x}", f"_to_sparse_{x}", _to_compressed(layout), f"`to_sparse_{x}`")
+        for x, layout in (("csr", CSR), ("csc", CSC), ("bsr", BSR), ("bsc", BSC))
+    ),
+):
+    declare(
+        _name, _function, aten=[_aten], keys=_ALL_KEYS, recorded=_recorded_conversion, title=_title
+    )
+
+
+def _constructor(slot: int) -> Callable[..., Tensor]:
+    def recorded(stock: Stock, *args: Any, **options: Any) -> Tensor:
+        values = args[slot]
+        return construct(values, stock) if values.dtype in DTYPES else stock()
+
+    return recorded
+
+
+declare(
+    "coo_tensor",
+    aten=["sparse_coo_tensor.indices", "sparse_coo_tensor.indices_size"],
+    keys=AUTOGRAD_KEYS,
+    recorded=_constructor(1),
+    creates=True,
+    title="The gradient of `sparse_coo_tensor`",
+)
+declare(
+    "compressed_tensor",
+    aten=[
+        "sparse_compressed_tensor.comp_plain_value",
+        "sparse_compressed_tensor.comp_plain_value_size",
+        "_sparse_compressed_tensor_unsafe",
+    ],
+    keys=AUTOGRAD_KEYS,
+    recorded=_constructor(2),
+    creates=True,
+    title="The gradient of `sparse_csr_tensor` and its kin",
+)
+
+
+@operator(
+    "embedding_gradient",
+    aten=["embedding_sparse_backward"],
+    keys=AUTOGRAD_KEYS,
+    creates=True,
+    title="The gradient of a sparse embedding",
+)
+def embedding_gradient(
+    grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Tensor:
+    """Stock's values are a view of `grad`, which two tables whose outputs are added both get.
+
+    `GradScaler` and clipping write into the values, and would change those shared ones twice.
+    Stock copies them itself where there is padding.
+    """
+    if padding != -1 or by_frequency or not isinstance(grad, Tensor) or not grad.numel():
+        raise Unsupported
+    width = grad.size(-1)
+    values = packed_copy(grad)
+    if values.dim() != 2:
+        values = values.view(-1, width)
+    parts = from_coordinates(ids.reshape(1, -1).long(), values, (rows,))
+    return wrap(parts) if is_tracked(values) else put_together(parts)

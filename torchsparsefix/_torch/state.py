@@ -1,0 +1,89 @@
+"""What this thread's PyTorch is in the middle of: autograd, autocast, modes and the compiler."""
+
+import functools
+from collections.abc import Callable
+from typing import Any, ParamSpec, TypeVar
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .version import find
+
+P = ParamSpec("P")
+R = TypeVar("R")
+
+_KeySet, _exclude = find("_C.DispatchKeySet"), find("_C._ExcludeDispatchKeyGuard")
+_AUTOGRAD, _VIEWS, _PYTHON, _AUTOCAST_CPU, _AUTOCAST_CUDA = (
+    find(f"_C.DispatchKey.{name}")
+    for name in (
+        "AutogradFunctionality",
+        "ADInplaceOrView",
+        "Python",
+        "AutocastCPU",
+        "AutocastCUDA",
+    )
+)
+_TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY", "FUNCTIONAL")]
+_mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
+_is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
+_graph_task = find("_C._current_graph_task_id")
+_set_strategy, _Strategy, _SKIP = (
+    find(f"_C._dynamo.eval_frame.{name}")
+    for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
+)
+_accumulation_hooks = find("Tensor._post_accumulate_grad_hooks")
+_expanded_shape = find("_C._functions.ExpandBackward0._saved_self_sym_sizes")
+find("autograd.forward_ad._current_level")
+
+# Contexts in which calls skip those layers. Autograd's are most of the cost of a small call.
+without_autograd = functools.partial(_exclude, _KeySet(_AUTOGRAD).add(_VIEWS))
+without_autocast = functools.partial(_exclude, _KeySet(_AUTOCAST_CPU).add(_AUTOCAST_CUDA))
+
+is_below_autograd = functools.partial(find("_C._dispatch_tls_is_dispatch_key_excluded"), _AUTOGRAD)
+is_autocasting = find("_C._is_any_autocast_enabled")
+is_tracing = find("_C._is_tracing")
+
+
+def is_tracked(tensor: Tensor) -> bool:
+    """Whether autograd records what is done with `tensor`. Inside a backend kernel it does not."""
+    return tensor.requires_grad and torch.is_grad_enabled() and not is_below_autograd()
+
+
+def is_in_backward() -> bool:
+    return bool(_graph_task() >= 0)
+
+
+def is_in_forward_mode() -> bool:
+    return forward_ad._current_level >= 0
+
+
+def has_tangent(dense: Tensor) -> bool:
+    return is_in_forward_mode() and forward_ad.unpack_dual(dense).tangent is not None
+
+
+def is_symbolic() -> bool:
+    """Whether a tracer or a `torch.func` transform stands between this code and the data."""
+    return _is_transforming() or (
+        _mode_count() > 0 and any(_mode_of(key) is not None for key in _TRACERS)
+    )
+
+
+def dispatches_in_python(tensor: Tensor) -> bool:
+    """Whether `tensor` is of a subclass with its own ``__torch_dispatch__``."""
+    return type(tensor) is not Tensor and _keys_of(tensor).has(_PYTHON)
+
+
+def accumulation_hooks(leaf: Tensor) -> list[Callable[[Tensor], Any]]:
+    return list((_accumulation_hooks.__get__(leaf) or {}).values())
+
+
+def expanded_shape(node: Any) -> tuple[int, ...]:
+    """The shape of the tensor behind an ``ExpandBackward0`` node."""
+    return tuple(_expanded_shape.__get__(node))
+
+
+def hide_from_compiler(function: Callable[P, R]) -> Callable[P, R]:
+    """As `torch.compiler.disable`, which takes a second to import the compiler."""
+    _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
+    return function
