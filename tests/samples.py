@@ -165,6 +165,13 @@ def arrays(tensor):
     return [tensor.ccol_indices(), tensor.row_indices(), tensor.values()]
 
 
+def rebuilt(like, *new_arrays):
+    """A tensor with the layout, shape and flag of `like`, on other arrays."""
+    if like.layout is COO:
+        return torch.sparse_coo_tensor(*new_arrays, like.shape, is_coalesced=like.is_coalesced())
+    return torch.sparse_compressed_tensor(*new_arrays, like.shape, layout=like.layout)
+
+
 def block_of(tensor):
     batch_dim = tensor.dim() - tensor.dense_dim() - 2
     blocked = tensor.layout in (BSR, BSC)

@@ -11,11 +11,11 @@ import pytest
 import torch
 
 import torchsparsefix
+from torchsparsefix._primitives import backends
 from torchsparsefix._selftest import isolation
 from torchsparsefix._selftest.case import Case, Group, require
 from torchsparsefix._selftest.cases import GROUPS
 from torchsparsefix._selftest.command import main
-from torchsparsefix._primitives import backends
 
 _damage = []
 

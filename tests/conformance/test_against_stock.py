@@ -9,8 +9,8 @@ import torch
 
 import torchsparsefix
 
-from ..samples import seeded
-from .grid import FAMILIES
+from ..samples import Sample
+from .grid import grid
 from .test_grid import assert_values
 
 
@@ -20,11 +20,12 @@ def _report_stock(cases, start, pipe):
     os.dup2(os.open(os.devnull, os.O_WRONLY), 2)
     torch.set_num_threads(1)
     torchsparsefix.unpatch()
-    for case in cases[start:]:
+    for spelling, case in cases[start:]:
         signal.alarm(10)
         try:
-            got = case.run()
+            got = spelling.call(*case.arguments, **case.options)
             assert_values(case, got)
+            assert got.dtype is case.want.dtype
             line = str(got.layout)
         except Exception:
             line = "wrong"
@@ -49,26 +50,23 @@ def stock_layouts(cases):
     return lines
 
 
-def _is_pytorchs(case):
-    return not any(
-        name in str(getattr(case.call, "__module__", "")) + case.name
-        for name in ("sparsefix", "ops.")
-    )
+PRODUCTS = "mm mv bmm addmm addmv sparse_addmm sparse_mm".split()
+OTHERS = "add sub mul to_dense coalesce to_sparse".split()
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")
-@pytest.mark.parametrize("family", ["add", "mul", "scalar", "unary", "product", "addmm", "reduce"])
-def test_patched_agrees_wherever_stock_is_right(family):
-    cases = FAMILIES[family](seeded(family, "stock"), "cpu")
-    cases = [case for case in cases if case.want is not None and _is_pytorchs(case)]
+@pytest.mark.parametrize("name", PRODUCTS + OTHERS)
+def test_patched_agrees_wherever_stock_is_right(name):
+    cases = [x for x in grid(name, "stock", "cpu", ["plain"]) if not isinstance(x[1].want, str)]
     compared, differences = 0, []
-    for case, layout in zip(cases, stock_layouts(cases), strict=True):
+    for (spelling, case), layout in zip(cases, stock_layouts(cases), strict=True):
         if layout != "wrong":
-            got = case.run()
+            got = spelling.call(*case.arguments, **case.options)
             assert_values(case, got)
             compared += 1
-            # For pairs that it cannot multiply, stock still returns zeros, in a layout of chance.
-            by_chance = family in ("product", "addmm") and not case.want.any()
+            # Stock passes over a product of zeros that it cannot form, in a layout of chance.
+            factors = [x.dense for x in case.operands if isinstance(x, Sample)][-2:]
+            by_chance = name in PRODUCTS and not all(x.any() for x in (case.want, *factors))
             if str(got.layout) != layout and not by_chance:
                 differences.append(f"{case}: stock {layout}, patched {got.layout}")
     assert not differences, "\n".join(differences)

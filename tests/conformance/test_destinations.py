@@ -44,12 +44,14 @@ def test_in_place_keeps_the_format_and_matches_dense(name, shape, device):
         dtype = rng.choice(DTYPES[1:])
         a = sparse_sample(rng, left, shape, dtype, storage=storage, device=device)
         b = sparse_sample(rng, right, shape, dtype, device=device)
-        index_dtype = arrays(a.tensor)[0].dtype
+        before = [array.clone() for array in arrays(a.tensor)[:-1]]
+        index_dtype = before[0].dtype
         assert getattr(a.tensor, name)(b.tensor) is a.tensor
         assert_equal(a.tensor, getattr(a.dense, name)(b.dense))
         assert (a.tensor.layout, arrays(a.tensor)[0].dtype) == (left.layout, index_dtype)
         assert_stores(a.tensor, a.stored & b.stored if name == "mul_" else a.stored | b.stored)
-        if left.layout is not COO and "strided" not in storage:
+        kept_its_order = all(map(torch.equal, before, arrays(a.tensor)[:-1]))
+        if left.layout is not COO and "strided" not in storage and not kept_its_order:
             assert_canonical(a.tensor)
 
 
@@ -191,19 +193,31 @@ def test_arrays_that_cannot_take_the_result_are_refused():
     refuses(batch, lambda: batch[0].add_(full), "one matrix of a batch")
 
 
-def test_coo_destination_leaves_the_values_that_it_shares(device):
-    for change in (lambda a: a.mul_(0.5), lambda a: a.clamp_(-1, 1)):
-        values = torch.full((2,), 2.0, device=device)
-        a = torch.sparse_coo_tensor(torch.tensor([[1, 0]], device=device), values, (2,))
-        assert change(a).to_dense().tolist() == [1, 1]
-        assert values.tolist() == [2, 2]
+@pytest.mark.parametrize(
+    ("change", "held"), [(lambda a: a.mul_(0.5), [2, 2]), (lambda a: a.clamp_(-1, 1), [1, 1])]
+)
+def test_held_coo_values_change_only_in_calls_that_stock_lacks(change, held, device):
+    values = torch.full((2,), 2.0, device=device)
+    a = torch.sparse_coo_tensor(torch.tensor([[1, 0]], device=device), values, (2,))
+    assert change(a).to_dense().tolist() == [1, 1]
+    assert values.tolist() == held
 
 
-def test_sorting_a_destination_does_not_scramble_its_sibling(device):
-    a = torch.sparse_csr_tensor([0, 2], [1, 0], [1.0, 2.0], (1, 2), device=device)
-    b = torch.sparse_csr_tensor(a.crow_indices(), a.col_indices(), 3 * a.values(), (1, 2))
-    assert_canonical(b.mul_(2))
-    assert (a.to_dense().tolist(), b.to_dense().tolist()) == ([[2, 1]], [[12, 6]])
+@pytest.mark.parametrize(
+    ("change", "want"),
+    [
+        (lambda b, ones: b.mul_(2), [12, 6, 0]),
+        (lambda b, ones: b.mul_(ones), [6, 3, 0]),
+        (lambda b, ones: b.add_(b.to_sparse()), [12, 6, 0]),
+        (lambda b, ones: b.add_(ones.to_sparse_csr()), [7, 4, 1]),
+    ],
+)
+def test_a_destination_does_not_scramble_its_unsorted_sibling(change, want, device):
+    a = torch.sparse_csr_tensor([0, 2], [1, 0], [1.0, 2.0], (1, 3), device=device)
+    pointers = a.crow_indices().clone()
+    b = torch.sparse_csr_tensor(pointers, a.col_indices(), 3 * a.values(), (1, 3))
+    change(b, torch.ones(1, 3, device=device))
+    assert (a.to_dense().tolist(), b.to_dense().tolist()) == ([[2, 1, 0]], [want])
 
 
 def test_copy_that_pytorch_calls_a_view_leaves_its_base(device):

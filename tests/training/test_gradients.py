@@ -166,7 +166,7 @@ def leaves(rng, first, second, device):
 
 
 @pytest.mark.parametrize("name", MODE_CALLS)
-def test_leaf_accumulates_a_gradient_with_its_layout_and_coalesced_pattern(name, device):
+def test_leaf_accumulates_a_gradient_with_its_layout_and_pattern(name, device):
     rng, call = seeded(name), MODE_CALLS[name]
     for first, second in itertools.product(PLAIN_FORMS, PLAIN_FORMS):
         a, b, ours, dense = leaves(rng, first, second, device)
@@ -179,8 +179,12 @@ def test_leaf_accumulates_a_gradient_with_its_layout_and_coalesced_pattern(name,
                 assert leaf.grad.layout is leaf.layout
                 assert_equal(leaf.grad, twin.grad * sample.stored)
                 assert_stores(leaf.grad, sample.stored)
-                if leaf.layout is not COO:  # PyTorch drops the flag when it stores a COO gradient
+                if leaf.layout is COO:  # PyTorch drops the flag when it stores a COO gradient
+                    continue
+                if "repeated" in sample.description:
                     assert_canonical(leaf.grad)
+                else:
+                    assert all(map(torch.equal, arrays(leaf.grad)[:2], arrays(leaf)[:2]))
         if dense[2].grad is not None:
             assert ours[2].grad.layout is torch.strided
             assert_equal(ours[2].grad, dense[2].grad)

@@ -12,8 +12,9 @@ from .._layouts.tensors import take_apart
 from .._primitives.indexing import unravel
 from .._primitives.pattern import COALESCED
 from .._torch.state import is_tracked
+from .dense import StandIn
 from .leaves import let_leaf_accumulate
-from .tensors import StandIn, gradient_of_values, save_outline, sum_of, wrap
+from .tensors import gradient_of_values, save_outline, sum_of, wrap
 
 
 class _Construct(torch.autograd.Function):

@@ -8,16 +8,18 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._layouts.merge import union
+from .._layouts.merge import accumulated
 from .._layouts.padding import padded
 from .._layouts.parts import COO, SPARSE, Parts
-from .._layouts.sampling import sample_dense, sample_sparse
+from .._layouts.sampling import sample_sparse
 from .._layouts.tensors import put_together, take_apart, with_own_pattern
 from .._primitives import calls
 from .._primitives.backends import is_gpu
 from .._primitives.facts import DISORDERED
 from .._primitives.pattern import Pattern, packed_copy
 from .._torch.state import is_tracked, without_autograd
+from .dense import StandIn
+from .expanded import sample_factor
 from .leaves import let_leaf_accumulate
 from .saving import backward_context, lasting, save
 
@@ -43,7 +45,7 @@ def gradient_of_values(ctx: Any, grad: Tensor) -> Tensor:
     with backward_context():
         if grad.layout in SPARSE:
             return sample_sparse(unwrap(grad), parts)
-        found = sample_dense(grad, parts.validated())
+        found = sample_factor(grad, parts.validated())
         is_view = found.untyped_storage().data_ptr() == grad.untyped_storage().data_ptr()
         if is_view or found.shape != outline.shape:
             return packed_copy(found.expand(outline.shape))
@@ -94,20 +96,6 @@ class _Wrap(torch.autograd.Function):
         return None if grad is None else gradient_of_values(ctx, grad), None
 
 
-class StandIn(torch.autograd.Function):
-    """`data`, whose gradient goes to `linked`, a tensor with as many elements."""
-
-    @staticmethod
-    def forward(ctx: Any, linked: Tensor, data: Tensor) -> Tensor:
-        ctx.shape = linked.shape
-        ctx.set_materialize_grads(False)
-        return data.detach()
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else grad.to_dense().reshape(ctx.shape), None
-
-
 def link(tensor: Tensor, parts: Parts) -> Parts:
     """`parts`, with values whose gradient reaches `tensor` in its own layout and pattern."""
     values = _Unwrap.apply(tensor, parts)
@@ -133,7 +121,7 @@ def wrap(parts: Parts) -> Tensor:
 
 def sum_of(a: Tensor, b: Tensor) -> Tensor:
     """Adds two sparse gradients, whether or not PyTorch is patched."""
-    return wrap(union(unwrap(a), unwrap(b)))
+    return wrap(accumulated(unwrap(a), unwrap(b)))
 
 
 def with_separate_repeats(parts: Parts) -> Parts:

@@ -104,12 +104,14 @@ class Gate:
         has_run = entry is Entry.KERNEL and AUTOGRAD_KEYS[0] not in operator.keys
         self.autocast = None if has_run else operator.autocast
         self.recorded = operator.recorded if entry is Entry.AUTOGRAD else None
-        self.advice = operator.advice if entry is Entry.KERNEL else None
         is_override = entry in (Entry.KERNEL, Entry.AUTOGRAD)
+        self.advice = operator.advice if is_override and is_own else None
         self.route = ROUTES.get(operator.name) if is_override and is_own else None
 
     def enter(self, stock: Callable[..., Any], args: Arguments, options: Options) -> Any:
         """Runs the call. `stock` takes the same arguments, and runs what we decline."""
+        if self.advice:
+            self.advice(*args, **options)
         tensors = _tensors((*args, *options.values()) if options else args)
         sparse = [x for x in tensors if x.layout in SPARSE]
         is_tracked = False
@@ -122,8 +124,6 @@ class Gate:
             is_ours = (sparse or self.operator.creates) and (self.function or is_tracked)
             if self.declines and (not is_ours or _is_foreign(tensors)):
                 return stock(*args, **options)
-        elif self.advice:
-            self.advice(args)
         is_queued = bool(sparse) and is_gpu(sparse[0])
         checks = is_queued and (not self.declines or _checks_invariants())
         try:

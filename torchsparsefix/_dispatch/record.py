@@ -46,7 +46,7 @@ class Operator:
     into: Callable[..., bool] | None = None
     # recorded(stock, *arguments) serves a call that autograd records, unless it returns None.
     recorded: Function | None = None
-    # Sees the arguments of an override that PyTorch's own formula will differentiate.
+    # Sees an override's arguments first, even those that go to stock, to warn or to refuse.
     advice: Callable[..., None] | None = None
     # Whether to sort a tracked COO operand first, since its gradient has to be sorted anyway.
     sorts: bool = False

@@ -3,6 +3,7 @@
 import torch
 
 from .._primitives import calls
+from .._primitives.backends import is_gpu
 from .._primitives.facts import VALID
 from .._primitives.indexing import ranges, ravel
 from .convert import convert
@@ -46,6 +47,14 @@ def union(a: Parts, b: Parts) -> Parts:
         shape, target = broadcast_shapes(a.shape, b.shape), _result_format(a, b)
         a, b = convert(broadcast(a, shape), target), convert(broadcast(b, shape), target)
     return _merged(a, b, intersect=False)
+
+
+def accumulated(a: Parts, b: Parts) -> Parts:
+    """As `union`, for gradients. Two in a compressed operand's own entry order stay in it."""
+    is_comparable = a.layout is not COO and _is_alike(a, b) and not is_gpu(a.values)
+    if is_comparable and a.pattern.has_arrays_of(b.pattern):
+        return a.with_values(a.values + b.values)
+    return union(a, b)
 
 
 def intersection(a: Parts, b: Parts) -> Parts:

@@ -13,13 +13,13 @@ from .._dispatch.record import operator
 from .._layouts.convert import convert
 from .._layouts.dense import densify
 from .._layouts.elements import broadcast, broadcast_shapes, elements
-from .._layouts.merge import union, widest_index_dtype
+from .._layouts.merge import accumulated, union, widest_index_dtype
 from .._layouts.parts import COO, CSR, HALVES, Parts
 from .._primitives import calls
 from .._primitives.backends import is_gpu
 from .._primitives.facts import VALID
 from .._primitives.pattern import Pattern, packed_copy
-from .._torch.state import is_tracked
+from .._torch.state import is_in_backward, is_tracked
 
 # On the CPU, uncoalesced operands are concatenated unless one has over this many times the
 # other's entries.
@@ -37,10 +37,10 @@ def _require_alpha(alpha: Number, dtype: torch.dtype) -> None:
 
 def _negated(a: Operand, b: Operand, alpha: Number) -> Number:
     """The `alpha` that makes an addition of a subtraction."""
-    for x in (a, b, alpha):
+    for x in (a, b):
         if x.dtype is torch.bool if isinstance(x, Array) else isinstance(x, bool):
             raise RuntimeError("Subtraction, the `-` operator, with a bool is not supported")
-    return -alpha
+    return alpha if isinstance(alpha, bool) else -alpha  # addition refuses a Boolean one
 
 
 def _scaled(parts: Parts, factor: Number) -> Parts:
@@ -128,7 +128,7 @@ def _add_sparse(
     a, b = a.to(dtype), b.to(dtype)
     if dtype in HALVES and alpha not in (1, -1):  # round once
         return union(a.to(torch.float32), _scaled(b.to(torch.float32), alpha)).to(dtype)
-    return union(a, _scaled(b, alpha))
+    return (accumulated if is_in_backward() else union)(a, _scaled(b, alpha))
 
 
 def _sum(

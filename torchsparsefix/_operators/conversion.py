@@ -10,7 +10,7 @@ from .._autograd.stock_calls import construct, converted
 from .._autograd.tensors import wrap
 from .._dispatch.promotion import Array
 from .._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, declare, operator
-from .._layouts.convert import convert
+from .._layouts.convert import convert, require_storable
 from .._layouts.dense import densify
 from .._layouts.padding import padded
 from .._layouts.parts import (
@@ -138,7 +138,7 @@ def _to_layout(
     )
     if layout is not COO:
         parts = padded(parts.canonical())
-        if not parts.pattern.indices.is_contiguous():
+        if parts.pattern.indices.stride() != (1,):
             parts = parts.with_entries(calls.copy(parts.pattern), parts.values)
     return put_together(parts)
 
@@ -163,17 +163,30 @@ def _recorded_conversion(stock: Stock, a: Tensor, *args: Any, **options: Any) ->
     return converted(a, stock) if a.dtype in DTYPES else stock()
 
 
-for _name, _aten, _function, _title in (
-    ("to_sparse", "_to_sparse", _to_layout, "`to_sparse`"),
-    ("to_sparse_dims", "_to_sparse.sparse_dim", _to_coo, ""),
-    *(
-        (f"to_sparse_{x}", f"_to_sparse_{x}", _to_compressed(layout), f"`to_sparse_{x}`")
-        for x, layout in (("csr", CSR), ("csc", CSC), ("bsr", BSR), ("bsc", BSC))
-    ),
-):
+def _declare_conversion(
+    name: str, aten: str, function: Callable[..., Tensor], target: torch.layout | None = None
+) -> None:
+    def refuse_vector(a: Tensor, *args: Any, layout: Any = target, **options: Any) -> None:
+        """Stock reports an index of its own as out of range."""
+        if a.dim() < 2 and layout in SPARSE and layout is not COO:
+            require_storable(a.shape, Format(layout))
+
     declare(
-        _name, _function, aten=[_aten], keys=_ALL_KEYS, recorded=_recorded_conversion, title=_title
+        name,
+        function,
+        aten=[aten],
+        keys=_ALL_KEYS,
+        recorded=_recorded_conversion,
+        advice=refuse_vector,
+        title="" if "." in aten else f"`{name}`",
     )
+
+
+_declare_conversion("to_sparse", "_to_sparse", _to_layout)
+_declare_conversion("to_sparse_dims", "_to_sparse.sparse_dim", _to_coo)
+for _layout in (CSR, CSC, BSR, BSC):
+    _name = f"to_{str(_layout).removeprefix('torch.')}"
+    _declare_conversion(_name, f"_{_name}", _to_compressed(_layout), _layout)
 
 
 def _constructor(slot: int) -> Callable[..., Tensor]:

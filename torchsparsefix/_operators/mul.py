@@ -5,7 +5,7 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .._autograd.dense import sample_factor
+from .._autograd.expanded import sample_factor
 from .._dispatch.destinations import Destination
 from .._dispatch.promotion import Array, Number, Operand, promoted, shape_of
 from .._dispatch.record import operator

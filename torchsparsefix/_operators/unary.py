@@ -72,7 +72,7 @@ def unary(name: str, function: OnValues, *, backward: str | None = None, **field
 
 
 def _clamp(values: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
-    if not ((low or 0) <= 0 <= (high or 0)):
+    if torch.zeros((), dtype=values.dtype, device="cpu").clamp(low, high) != 0:
         raise RuntimeError(f"clamping to [{low}, {high}] would change a sparse tensor's zeros")
     return values.clamp(low, high)
 

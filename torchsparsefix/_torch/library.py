@@ -11,7 +11,6 @@ from .version import MissingName, find
 
 _open, _get_schema = find("_C._dispatch_library"), find("_C._get_schema")
 _has_kernel = find("_C._dispatch_has_computed_kernel_for_dispatch_key")
-_has_own_kernel = find("_C._dispatch_has_kernel_for_dispatch_key")
 _Key, _KeySet = find("_C.DispatchKey"), find("_C.DispatchKeySet")
 for _method in ("define", "impl", "reset"):
     find(f"_C._DispatchModule.{_method}")
@@ -73,11 +72,6 @@ def overload(name: str) -> Any:
 def quickest(name: str) -> Kernel:
     """The cheapest way to call an operator. The compiler cannot follow it."""
     return overload(name)._op  # type: ignore[no-any-return]
-
-
-def is_overridden(name: str) -> bool:
-    """Whether an operator that stock lacks for COO tensors has a kernel for them."""
-    return bool(_has_own_kernel(name, "SparseCPU"))
 
 
 class Stock:

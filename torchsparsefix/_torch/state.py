@@ -33,7 +33,6 @@ _set_strategy, _Strategy, _SKIP = (
     for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
 )
 _accumulation_hooks = find("Tensor._post_accumulate_grad_hooks")
-_expanded_shape = find("_C._functions.ExpandBackward0._saved_self_sym_sizes")
 find("autograd.forward_ad._current_level")
 
 # Contexts in which calls skip those layers. Autograd's are most of the cost of a small call.
@@ -76,11 +75,6 @@ def dispatches_in_python(tensor: Tensor) -> bool:
 
 def accumulation_hooks(leaf: Tensor) -> list[Callable[[Tensor], Any]]:
     return list((_accumulation_hooks.__get__(leaf) or {}).values())
-
-
-def expanded_shape(node: Any) -> tuple[int, ...]:
-    """The shape of the tensor behind an ``ExpandBackward0`` node."""
-    return tuple(_expanded_shape.__get__(node))
 
 
 def hide_from_compiler(function: Callable[P, R]) -> Callable[P, R]:
