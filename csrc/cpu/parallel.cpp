@@ -6,6 +6,7 @@
 #include <exception>
 
 #include "../common/torch_api.h"
+#include "fork.h"
 
 namespace sparsefix {
 namespace {
@@ -18,7 +19,7 @@ struct alignas(64) Share {
 }  // namespace
 
 int worker_count(int64_t tasks) {
-  if (tasks <= 1) return 1;
+  if (tasks <= 1 || pool_may_be_dead()) return 1;
   return static_cast<int>(std::min<int64_t>(tasks, torch::stable::get_num_threads()));
 }
 
