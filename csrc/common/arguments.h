@@ -2,6 +2,7 @@
 // torchsparsefix/_primitives/schemas.py says what a pattern is.
 #pragma once
 
+#include <algorithm>
 #include <limits>
 #include <numeric>
 
@@ -19,16 +20,17 @@ struct Pattern {
   Facts facts;
   int64_t count;
 
+  // `pack` makes an array contiguous.
   Pattern(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in,
-          int64_t known = 0)
-      : indices(packed(indices_in)), shape(std::move(shape_in)), facts{known} {
+          int64_t known = 0, Tensor (*pack)(const Tensor&) = packed)
+      : indices(pack(indices_in)), shape(std::move(shape_in)), facts{known} {
     int64_t positions = 1;
     for (int64_t size : shape) {
       require(size >= 0 && !__builtin_mul_overflow(positions, size, &positions),
               "a shape must have no negative size and fewer than 2^63 positions");
     }
     if (pointers_in) {
-      pointers = packed(*pointers_in);
+      pointers = pack(*pointers_in);
       require(dims() == 2 && indices.dim() == 1 && pointers->dim() == 1,
               "a compressed pattern is a matrix with one-dimensional pointers and indices");
       require(pointers->numel() - 1 == rows(), "pointers has ", pointers->numel(),
@@ -36,7 +38,7 @@ struct Pattern {
       require(dtype_code(*pointers) == dtype_code(indices) &&
                   (holds<int64_t>(indices) || holds<int32_t>(indices)),
               "pointers and indices must be both int32 or both int64");
-      require(pointers->device() == indices.device(), "pointers and indices must share a device");
+      require(same_device(*pointers, indices), "pointers and indices must share a device");
     } else {
       require(indices.dim() == 2 && indices.size(0) == dims() && holds<int64_t>(indices),
               "indices must be int64 of shape (", dims(), ", entries)");
@@ -74,16 +76,19 @@ inline Shape with_tail(Shape leading, const Tensor& values) {
 
 inline bool has_shape(const Tensor& tensor, const Shape& shape) {
   const auto sizes = tensor.sizes();
-  return Shape(sizes.begin(), sizes.end()) == shape;
+  return std::equal(sizes.begin(), sizes.end(), shape.begin(), shape.end());
 }
 
-// Whether two contiguous tensors share memory.
+// Whether the stretches of memory from each tensor's first element to its last meet.
 inline bool overlap(const Tensor& a, const Tensor& b) {
   const auto begin = [](const Tensor& t) { return reinterpret_cast<uintptr_t>(data<void>(t)); };
   const auto end = [&](const Tensor& t) {
-    return begin(t) + t.numel() * aoti_torch_dtype_element_size(dtype_code(t));
+    const auto sizes = t.sizes(), strides = t.strides();
+    int64_t span = 1;
+    for (size_t dim = 0; dim < sizes.size(); ++dim) span += (sizes[dim] - 1) * strides[dim];
+    return begin(t) + span * aoti_torch_dtype_element_size(dtype_code(t));
   };
-  return begin(a) < end(b) && begin(b) < end(a);
+  return a.numel() > 0 && b.numel() > 0 && begin(a) < end(b) && begin(b) < end(a);
 }
 
 // Whether two elements of a matrix that has some lie at one address.
@@ -97,7 +102,7 @@ inline bool overlaps_itself(const Tensor& matrix) {
 
 inline void require_alike(const Tensor& a, const Tensor& b) {
   require(dtype_code(a) == dtype_code(b), "the operands must have the same dtype");
-  require(a.device() == b.device(), "the operands must be on the same device");
+  require(same_device(a, b), "the operands must be on the same device");
 }
 
 inline void require_alike(const Pattern& a, const Pattern& b) {
@@ -108,7 +113,7 @@ inline void require_alike(const Pattern& a, const Pattern& b) {
 inline void require_values(const Pattern& pattern, const Tensor& values) {
   require(values.dim() > 0 && values.size(0) == pattern.count, "values has ",
           values.dim() > 0 ? values.size(0) : 0, " entries, but indices ", pattern.count);
-  require(values.device() == pattern.indices.device(), "indices and values must share a device");
+  require(same_device(values, pattern.indices), "indices and values must share a device");
 }
 
 inline void require_matrix(const Pattern& pattern, const Tensor& values) {

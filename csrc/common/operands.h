@@ -6,7 +6,7 @@
 namespace sparsefix::operands {
 
 inline void require_together(const Tensor& a, const Tensor& b) {
-  require(a.device() == b.device(), "the operands must be on the same device");
+  require(same_device(a, b), "the operands must be on the same device");
 }
 
 inline void locate(const Pattern& stored, const Pattern& query) {

@@ -74,23 +74,38 @@ bool holds(const Tensor& tensor) {
   return dtype_code(tensor) == dtype_code<T>();
 }
 
+inline int32_t device_code(const Tensor& tensor) {
+  int32_t code;
+  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(tensor.get(), &code));
+  return code;
+}
+
+inline bool same_device(const Tensor& a, const Tensor& b) {
+  return device_code(a) == device_code(b) && a.get_device_index() == b.get_device_index();
+}
+
 // A contiguous, uninitialised tensor from torch's allocator, on the device of `like`.
-inline Tensor empty(const Tensor& like, const Shape& shape, int32_t dtype) {
-  Shape strides(shape.size());
+inline Tensor empty(const Tensor& like, const int64_t* sizes, size_t dims, int32_t dtype) {
+  int64_t few[8] = {};
+  Shape many(dims > std::size(few) ? dims : 0);
+  int64_t* const strides = many.empty() ? few : many.data();
   int64_t step = 1;
-  for (size_t dim = shape.size(); dim-- > 0;) {
+  for (size_t dim = dims; dim-- > 0;) {
     strides[dim] = step;
-    require(!__builtin_mul_overflow(step, shape[dim] > 1 ? shape[dim] : 1, &step),
+    require(!__builtin_mul_overflow(step, sizes[dim] > 1 ? sizes[dim] : 1, &step),
             "the result has too many elements to fit in memory");
   }
-  int32_t device;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_get_device_type(like.get(), &device));
   AtenTensorHandle handle;
-  const auto status = aoti_torch_empty_strided(shape.size(), shape.data(), strides.data(), dtype,
-                                               device, like.get_device_index(), &handle);
-  require(status == AOTI_TORCH_SUCCESS, "out of memory: cannot allocate ", step, " elements of ",
-          aoti_torch_dtype_element_size(dtype), " bytes");
+  if (aoti_torch_empty_strided(dims, sizes, strides, dtype, device_code(like),
+                               like.get_device_index(), &handle) != AOTI_TORCH_SUCCESS) {
+    fail("out of memory: cannot allocate ", step, " elements of ",
+         aoti_torch_dtype_element_size(dtype), " bytes");
+  }
   return Tensor(handle);
+}
+
+inline Tensor empty(const Tensor& like, const Shape& shape, int32_t dtype) {
+  return empty(like, shape.data(), shape.size(), dtype);
 }
 
 template <class... Types, class F>

@@ -1,6 +1,8 @@
 // Allocation, with a request for huge pages where the system has them.
 #include "buffers.h"
 
+#include "../common/arguments.h"
+
 #ifdef __linux__
 #include <sys/mman.h>
 #include <sys/sysinfo.h>
@@ -9,9 +11,10 @@
 namespace sparsefix {
 namespace {
 
+constexpr uintptr_t kHugePage = 2 << 20;
+
 void advise_huge_pages([[maybe_unused]] void* block, [[maybe_unused]] size_t bytes) {
 #ifdef MADV_HUGEPAGE
-  constexpr uintptr_t kHugePage = 2 << 20;
   const auto address = reinterpret_cast<uintptr_t>(block);
   const uintptr_t begin = (address + kHugePage - 1) & ~(kHugePage - 1);
   const uintptr_t end = (address + bytes) & ~(kHugePage - 1);
@@ -37,11 +40,20 @@ void require_room(int64_t count, int64_t size) {
           " elements of ", size, " bytes");
 }
 
-Tensor new_tensor(const Tensor& like, const Shape& shape, int32_t dtype) {
-  Tensor tensor = empty(like, shape, dtype);
-  require_room(tensor.numel(), element_bytes(tensor));
-  advise_huge_pages(tensor.mutable_data_ptr(), tensor.numel() * element_bytes(tensor));
+Tensor new_tensor(const Tensor& like, Sizes shape, int32_t dtype) {
+  Tensor tensor = empty(like, shape.data(), shape.size(), dtype);
+  const int64_t count = tensor.numel();
+  if (count < static_cast<int64_t>(kHugePage / sizeof(Complex<double>))) return tensor;
+  require_room(count, element_bytes(tensor));
+  advise_huge_pages(tensor.mutable_data_ptr(), count * element_bytes(tensor));
   return tensor;
+}
+
+Tensor new_values(const Tensor& values, int64_t count) {
+  const Sizes sizes = values.sizes();
+  if (sizes.size() == 1) return new_tensor(values, {count});
+  if (sizes.size() == 2) return new_tensor(values, {count, sizes[1]});
+  return new_tensor(values, with_tail({count}, values));
 }
 
 void* allocate(int64_t count, size_t size) {

@@ -9,12 +9,18 @@
 
 namespace sparsefix {
 
-// A contiguous, uninitialised CPU tensor.
-Tensor new_tensor(const Tensor& like, const Shape& shape, int32_t dtype);
+// A Shape, or a list in braces that takes no allocation.
+using Sizes = torch::headeronly::IntHeaderOnlyArrayRef;
 
-inline Tensor new_tensor(const Tensor& like, const Shape& shape) {
+// A contiguous, uninitialised CPU tensor.
+Tensor new_tensor(const Tensor& like, Sizes shape, int32_t dtype);
+
+inline Tensor new_tensor(const Tensor& like, Sizes shape) {
   return new_tensor(like, shape, dtype_code(like));
 }
+
+// One for `count` entries of the shape and dtype of those of `values`.
+Tensor new_values(const Tensor& values, int64_t count);
 
 // Throws if `count` items of `size` bytes are more than the machine's memory and swap.
 void require_room(int64_t count, int64_t size);

@@ -1,4 +1,5 @@
 // _check: whether the keys of a pattern increase strictly. One vectorised pass over the indices.
+// _copy: the same, and a matrix's indices are stored in new arrays as they pass.
 #include <atomic>
 
 #include "primitives.h"
@@ -7,14 +8,23 @@ namespace sparsefix {
 namespace {
 
 // Whether the entries [begin, end) of a coordinate matrix are in bounds and in strict order.
-bool matrix_in_order(const Entries& pattern, int64_t begin, int64_t end) {
-  const int64_t height = pattern.rows(), width = pattern.cols();
+// If there is a `copy` of the pattern's size, they are written to it on the way.
+bool matrix_in_order(const Entries& pattern, int64_t begin, int64_t end, int64_t* copy) {
+  const int64_t height = pattern.rows(), width = pattern.cols(), count = pattern.count;
   return vectorized([=, row = pattern.axis(0), col = pattern.axis(1)] {
-    int64_t wrong = !below(row[begin], height) | !below(col[begin], width);
-    for (int64_t e = begin + 1; e < end; ++e) {
+    const int64_t start = std::max<int64_t>(begin, 1);
+    int64_t wrong = !below(row[start - 1], height) | !below(col[start - 1], width);
+    const auto look = [&](int64_t e) {
       const int64_t descends = col[e] <= col[e - 1];
       wrong |= !below(row[e], height) | !below(col[e], width);
       wrong |= static_cast<uint64_t>(row[e]) < static_cast<uint64_t>(row[e - 1]) + descends;
+    };
+    if (copy) {
+      copy[begin] = row[begin], copy[count + begin] = col[begin];
+#pragma GCC ivdep
+      for (int64_t e = start; e < end; ++e) look(e), copy[e] = row[e], copy[count + e] = col[e];
+    } else {
+      for (int64_t e = start; e < end; ++e) look(e);
     }
     return wrong == 0;
   });
@@ -30,26 +40,68 @@ bool keys_in_order(const Entries& pattern, int64_t begin, int64_t end) {
   return true;
 }
 
-Facts examine(const Entries& pattern) {
-  const bool in_order = is_canonical(pattern);
-  if (!in_order) require_bounds(pattern);
-  return Facts::found(in_order);
+bool coordinates_in_order(const Entries& pattern, int64_t begin, int64_t end, int64_t* copy) {
+  if (pattern.dims() == 2) return matrix_in_order(pattern, begin, end, copy);
+  for (int64_t dim = 0; copy && dim < pattern.dims(); ++dim) {
+    std::copy_n(pattern.axis(dim) + begin, end - begin, copy + dim * pattern.count + begin);
+  }
+  return keys_in_order(pattern, std::max<int64_t>(begin - 1, 0), end);
+}
+
+void require_bounds(const Entries& pattern, int64_t begin, int64_t end) {
+  if (pattern.compressed()) {
+    require_in_bounds(pattern.with_rows([&](const auto& matrix) {
+      return all_below(matrix.indices + begin, end - begin, matrix.cols);
+    }));
+    return;
+  }
+  for (int64_t dim = 0; dim < pattern.dims(); ++dim) {
+    require_in_bounds(all_below(pattern.axis(dim) + begin, end - begin, pattern.shape[dim]));
+  }
+}
+
+// Whether a pattern is canonical. Each task calls otherwise(begin, end) on its entries, which are
+// still in the cache, unless it has seen that they are. The indices go to `copy`, if there is one.
+template <class F>
+bool scan(const Entries& pattern, void* copy, F otherwise) {
+  std::atomic<bool> in_order{true};
+  const auto task = [&](int64_t begin, int64_t end, auto test) {
+    if ((copy || in_order) && test()) return;
+    in_order = false;
+    otherwise(begin, end);
+  };
+  if (pattern.compressed()) {
+    pattern.with_rows([&](const auto& matrix) {
+      auto* const to = static_cast<IndexOf<std::decay_t<decltype(matrix)>>*>(copy);
+      parallel_rows(matrix, 2 * kGrain, [&](int64_t first, int64_t last) {
+        task(matrix.pointers[first], matrix.pointers[last],
+             [&] { return matrix.canonical(first, last, to); });
+      });
+    });
+  } else {
+    parallel_ranges(pattern.count, kGrain, [&](int64_t begin, int64_t end) {
+      task(begin, end,
+           [&] { return coordinates_in_order(pattern, begin, end, static_cast<int64_t*>(copy)); });
+    });
+  }
+  return in_order;
+}
+
+int64_t examine(const Entries& pattern, void* copy) {
+  const auto bounds = [&](int64_t begin, int64_t end) { require_bounds(pattern, begin, end); };
+  return Facts::found(scan(pattern, copy, bounds)).bits;
 }
 
 int64_t check(OptionalTensor pointers, Tensor indices, Shape shape, bool /*wait*/) {
-  return examine(Entries(pointers, indices, std::move(shape))).bits;
+  return examine(Entries(pointers, indices, std::move(shape)), nullptr);
 }
 
 std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices, Shape shape) {
   const Entries pattern(pointers, indices, std::move(shape));
-  const auto clone = [](const Tensor& from, const Shape& sizes) {
-    Tensor to = new_tensor(from, sizes);
-    std::copy_n(data<char>(from), to.numel() * element_bytes(to), mutable_data<char>(to));
-    return to;
-  };
-  return {pattern.compressed() ? clone(*pattern.pointers, {pattern.rows() + 1})
-                               : new_tensor(indices, {0}),
-          clone(pattern.indices, pattern.index_shape(pattern.count)), examine(pattern).bits};
+  Tensor starts = pointers ? duplicate(*pattern.pointers) : pattern.new_pointers();
+  Tensor copied = pattern.new_indices(pattern.count);
+  const int64_t facts = examine(pattern, copied.mutable_data_ptr());
+  return {std::move(starts), std::move(copied), facts};
 }
 
 }  // namespace
@@ -57,35 +109,13 @@ std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices
 bool is_canonical(const Entries& pattern) {
   if (pattern.facts.canonical()) return true;
   if (pattern.facts.has(Facts::kDisordered)) return false;
-  std::atomic<bool> in_order{true};
-  if (pattern.compressed()) {
-    pattern.with_rows([&](const auto& matrix) {
-      parallel_rows(matrix, 2 * kGrain, [&](int64_t first, int64_t last) {
-        if (in_order && !matrix.canonical(first, last)) in_order = false;
-      });
-    });
-  } else {
-    const auto test = pattern.dims() == 2 ? matrix_in_order : keys_in_order;
-    parallel_ranges(pattern.count, kGrain, [&](int64_t begin, int64_t end) {
-      if (in_order && !test(pattern, std::max<int64_t>(begin - 1, 0), end)) in_order = false;
-    });
-  }
-  return in_order;
+  return scan(pattern, nullptr, [](int64_t, int64_t) {});
 }
 
 void require_bounds(const Entries& pattern) {
   if (pattern.facts.valid()) return;
-  parallel_ranges(pattern.count, 4 * kGrain, [&](int64_t begin, int64_t end) {
-    if (pattern.compressed()) {
-      require_in_bounds(pattern.with_rows([&](const auto& matrix) {
-        return all_below(matrix.indices + begin, end - begin, matrix.cols);
-      }));
-      return;
-    }
-    for (int64_t dim = 0; dim < pattern.dims(); ++dim) {
-      require_in_bounds(all_below(pattern.axis(dim) + begin, end - begin, pattern.shape[dim]));
-    }
-  });
+  parallel_ranges(pattern.count, 4 * kGrain,
+                  [&](int64_t begin, int64_t end) { require_bounds(pattern, begin, end); });
 }
 
 void require_canonical(const Entries& pattern) {

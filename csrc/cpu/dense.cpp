@@ -1,7 +1,10 @@
 // Copies a dense operand only as far as its strides make necessary.
 #include "dense.h"
 
-#include "buffers.h"
+#include <cstring>
+#include <numeric>
+
+#include "fork.h"
 #include "parallel.h"
 
 namespace sparsefix {
@@ -56,7 +59,88 @@ Tensor copy_matrix(const Tensor& matrix, int64_t rows) {
   return out;
 }
 
+// Where element `column` of a flattened row lies, from the start of that row.
+int64_t offset_in_row(Sizes sizes, Sizes strides, int64_t column) {
+  int64_t offset = 0;
+  for (size_t dim = sizes.size() - 1; dim > 1; column /= sizes[dim--]) {
+    offset += column % sizes[dim] * strides[dim];
+  }
+  return sizes.size() > 1 ? offset + column * strides[1] : 0;
+}
+
+// A band of a few columns is read for many rows in turn, since in a transposed source those share
+// cache lines and pages.
+constexpr int64_t kBandCols = 16, kBandRows = 4096;
+
+template <class T>
+void pick_band(const T* from, int64_t row_step, const int64_t* offsets, int64_t columns,
+               const int64_t* wanted, int64_t count, int64_t width, T* __restrict to) {
+  for (int64_t k = 0; k < count; ++k, to += width) {
+    if (wanted[k] < 0) {
+      std::fill_n(to, columns, T{});
+      continue;
+    }
+    const T* row = from + wanted[k] * row_step;
+#pragma GCC unroll 4
+    for (int64_t c = 0; c < columns; ++c) to[c] = row[offsets[c]];
+  }
+}
+
 }  // namespace
+
+bool worth_picking(const Tensor& source, int64_t count) {
+  if (has_contiguous_rows(source) || source.stride(0) == 0) return false;
+  // Picking an element costs several times what copying it does, once a band outgrows the cache.
+  const int64_t rows = source.size(0);
+  return count < rows / (rows <= 4 * kBandRows ? 2 : 4);
+}
+
+Tensor picked_rows(const Tensor& source, const int64_t* wanted, int64_t count) {
+  Tensor out = new_values(source, count);
+  const Sizes sizes = source.sizes(), strides = source.strides();
+  const int64_t width = entry_width(source), bands = ceil_div(width, kBandCols);
+  // Where a row's elements are closer than its neighbours are, a few rows are finished at a time.
+  const bool along_rows = width > 1 && strides.back() > 0 && strides.back() < strides[0];
+  const int64_t height = std::min(count, along_rows ? 32 : kBandRows);
+  if (height == 0) return out;
+  dispatch_size(source, [&](auto tag) {
+    using T = decltype(tag);
+    const T* from = data<T>(source);
+    T* to = mutable_data<T>(out);
+    const int64_t grain = items_per_task(1 << 14, height * kBandCols);
+    parallel_ranges(ceil_div(count, height) * bands, grain, [&](int64_t first, int64_t last) {
+      for (int64_t tile = first; tile < last; ++tile) {
+        const int64_t top = tile / bands * height, left = tile % bands * kBandCols;
+        const int64_t columns = std::min(kBandCols, width - left);
+        int64_t offsets[kBandCols];
+        for (int64_t c = 0; c < columns; ++c) offsets[c] = offset_in_row(sizes, strides, left + c);
+        pick_band(from, strides[0], offsets, columns, wanted + top, std::min(height, count - top),
+                  width, to + top * width + left);
+      }
+    });
+  });
+  return out;
+}
+
+Buffer<int64_t> counting(int64_t count) {
+  Buffer<int64_t> numbers(count);
+  std::iota(numbers.get(), numbers.get() + count, int64_t{0});
+  return numbers;
+}
+
+Tensor duplicate(const Tensor& source) {
+  const int64_t rows = source.size(0);
+  if (!source.is_contiguous()) {
+    return pool_may_be_dead() ? picked_rows(source, counting(rows).get(), rows) : packed(source);
+  }
+  Tensor out = new_tensor(source, source.sizes());
+  const char* from = data<char>(source);
+  char* to = mutable_data<char>(out);
+  parallel_ranges(out.numel() * element_bytes(out), 1 << 18, [=](int64_t begin, int64_t end) {
+    std::memcpy(to + begin, from + begin, end - begin);
+  });
+  return out;
+}
 
 DenseRows::DenseRows(const Tensor& source)
     : tensor(source), width(entry_width(source)), stride(source.stride(0)) {
@@ -64,7 +148,7 @@ DenseRows::DenseRows(const Tensor& source)
   if (source.numel() == 0 || has_contiguous_rows(source)) return;
   const int64_t rows = stride == 0 ? 1 : source.size(0);
   tensor = source.dim() == 2 ? copy_matrix(source, rows)
-                             : packed(torch::stable::narrow(tensor, 0, 0, rows));
+                             : compact(torch::stable::narrow(tensor, 0, 0, rows));
   stride = stride == 0 ? 0 : width;
 }
 

@@ -49,16 +49,22 @@ bool increase_strictly(const int64_t* keys, int64_t count) {
 
 // Counts the places where the indices fail to increase; all of them must be starts of rows.
 template <class I>
-bool Rows<I>::canonical(int64_t first, int64_t last) const {
+bool Rows<I>::canonical(int64_t first, int64_t last, I* copy) const {
   using Unsigned = std::make_unsigned_t<I>;
   const int64_t begin = pointers[first], end = pointers[last];
   if (begin == end) return true;
   const Unsigned limit = unsigned_bound<I>(cols);
   return vectorized([=, starts = pointers, at = indices] {
     Unsigned outside = static_cast<Unsigned>(at[begin]) >= limit, descents = 0;
-    for (int64_t e = begin + 1; e < end; ++e) {
+    const auto look = [&](int64_t e) {
       outside |= static_cast<Unsigned>(at[e]) >= limit;
       descents += at[e] <= at[e - 1];
+    };
+    if (I* __restrict to = copy) {
+      to[begin] = at[begin];
+      for (int64_t e = begin + 1; e < end; ++e) look(e), to[e] = at[e];
+    } else {
+      for (int64_t e = begin + 1; e < end; ++e) look(e);
     }
     int64_t low = first, high = last;
     while (starts[low] == begin) ++low;
@@ -71,12 +77,24 @@ bool Rows<I>::canonical(int64_t first, int64_t last) const {
   });
 }
 
-// Marks where each row starts, then takes running sums.
+// Marks where each row starts, then takes running sums. Among mostly empty rows it searches
+// instead.
 template <class I>
 void Rows<I>::expand(int64_t begin, int64_t end, int64_t* out) const {
   if (begin == end) return;
   const I* starts = pointers;
   int64_t row = row_of(begin);
+  if (count < rows / 32) {
+    for (int64_t e = begin; e < end; ++e) {
+      int64_t reach = 1;
+      for (; row + reach < rows && starts[row + reach] <= e; reach *= 2) row += reach;
+      for (int64_t size = std::min(reach, rows - row); size > 1; size -= size / 2) {
+        row += starts[row + size / 2] <= e ? size / 2 : 0;
+      }
+      out[e - begin] = row;
+    }
+    return;
+  }
   int64_t sum = row;
   std::fill(out, out + (end - begin), 0);
   while (starts[++row] < end) ++out[starts[row] - begin];
@@ -148,7 +166,7 @@ const int64_t* Entries::coordinate(int dim, int64_t begin, int64_t end, int64_t*
   } else {
     found = axis(compressed() ? 0 : dim) + begin;
   }
-  require_in_bounds(all_below(found, end - begin, shape[dim]));
+  require_in_bounds(facts.valid() || all_below(found, end - begin, shape[dim]));
   return found;
 }
 

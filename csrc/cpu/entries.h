@@ -1,9 +1,13 @@
 // Reading a pattern of either form. A *key* is an entry's position in row-major order.
 #pragma once
 
+#include <functional>
+#include <numeric>
+
 #include "../common/operands.h"
 #include "../vector/simd.h"
 #include "buffers.h"
+#include "dense.h"
 #include "parallel.h"
 
 namespace sparsefix {
@@ -63,7 +67,8 @@ struct Rows {
   }
 
   // Whether the indices of rows [first, last) are in bounds, and increase strictly in each row.
-  bool canonical(int64_t first, int64_t last) const;
+  // If there is a `copy`, those indices are written to their places in it on the way.
+  bool canonical(int64_t first, int64_t last, I* copy = nullptr) const;
 
   // out[k] = the row of entry begin + k, for the entries [begin, end).
   void expand(int64_t begin, int64_t end, int64_t* out) const;
@@ -72,8 +77,10 @@ struct Rows {
 // Calls body(first, last) on ranges of rows with about `grain` entries and rows each.
 template <class I, class F>
 void parallel_rows(const Rows<I>& matrix, int64_t grain, const F& body) {
-  parallel_ranges(matrix.count + matrix.rows, grain, [&](int64_t begin, int64_t end) {
-    const int64_t first = matrix.row_at_cost(begin), last = matrix.row_at_cost(end);
+  const int64_t cost = matrix.count + matrix.rows;
+  parallel_ranges(cost, grain, [&](int64_t begin, int64_t end) {
+    const int64_t first = begin > 0 ? matrix.row_at_cost(begin) : 0;
+    const int64_t last = end < cost ? matrix.row_at_cost(end) : matrix.rows;
     if (first < last) body(first, last);
   });
 }
@@ -84,7 +91,27 @@ class Entries : public Pattern {
   explicit Entries(Pattern pattern);
   Entries(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in,
           int64_t known = 0)
-      : Entries(Pattern(pointers_in, indices_in, std::move(shape_in), known)) {}
+      : Entries(Pattern(pointers_in, indices_in, std::move(shape_in), known, compact)) {}
+
+  // A pattern of this form and shape, from arrays that a kernel has made canonical.
+  Entries canonical_like(const OptionalTensor& new_pointers, const Tensor& new_indices) const {
+    return {compressed() ? new_pointers : std::nullopt, new_indices, shape, Facts::kCanonical};
+  }
+
+  // The arrays of a result of this form and shape. Coordinates have empty pointers.
+  Tensor new_pointers() const { return new_tensor(indices, {compressed() ? rows() + 1 : 0}); }
+  Tensor new_indices(int64_t entries) const {
+    return compressed() ? new_tensor(indices, {entries}) : new_tensor(indices, {dims(), entries});
+  }
+
+  // The number of keys that the shape allows.
+  int64_t positions() const {
+    return std::accumulate(shape.begin(), shape.end(), int64_t{1}, std::multiplies<>());
+  }
+
+  bool overlaps(const Tensor& other) const {
+    return overlap(other, indices) || (compressed() && overlap(other, *pointers));
+  }
 
   template <class I>
   Rows<I> as_rows() const {
@@ -119,6 +146,12 @@ class Entries : public Pattern {
   // One coordinate of the entries [begin, end) of a matrix, either in place or in `scratch`.
   // Throws if it is out of bounds.
   const int64_t* coordinate(int dim, int64_t begin, int64_t end, int64_t* scratch) const;
+
+  // For each entry of a matrix, the row of `dense` that its coordinate `dim` names.
+  Tensor pick(int dim, const Tensor& dense) const {
+    const Buffer<int64_t> scratch(count);
+    return picked_rows(dense, coordinate(dim, 0, count, scratch.get()), count);
+  }
 
  private:
   const void* pointers_;

@@ -6,13 +6,18 @@
 namespace sparsefix {
 namespace {
 
+int64_t checked(int64_t position, int64_t count) {
+  require(position >= -1 && position < count, "a position is out of bounds for ", count,
+          " entries");
+  return position;
+}
+
 template <class T, class I>
 void gather_range(const T* values, int64_t count, int64_t stride, int64_t width, const I* positions,
                   int64_t begin, int64_t end, T* out) {
   static constexpr T kZero{};
   for (int64_t k = begin; k < end; ++k) {
-    const int64_t at = positions[k];
-    require(at >= -1 && at < count, "a position is out of bounds for ", count, " entries");
+    const int64_t at = checked(positions[k], count);
     if (width == 1) {
       const T* const choices[] = {&kZero, values + std::max<int64_t>(at, 0) * stride};
       out[k] = *choices[at >= 0];
@@ -24,12 +29,25 @@ void gather_range(const T* values, int64_t count, int64_t stride, int64_t width,
   }
 }
 
+// For a few of the rows of `values`, which are not contiguous.
+template <class I>
+Tensor gather_few(const Tensor& values, const I* positions, int64_t wanted) {
+  const Buffer<int64_t> rows(wanted);
+  const int64_t count = values.size(0);
+  for (int64_t k = 0; k < wanted; ++k) rows[k] = checked(positions[k], count);
+  return picked_rows(values, rows.get(), wanted);
+}
+
 Tensor gather(Tensor values, Tensor positions_in) {
   operands::gather(values, positions_in);
-  const Tensor positions = packed(positions_in);
+  const Tensor positions = compact(positions_in);
+  if (const int64_t wanted = positions.numel(); worth_picking(values, wanted)) {
+    return holds<int32_t>(positions) ? gather_few(values, data<int32_t>(positions), wanted)
+                                     : gather_few(values, data<int64_t>(positions), wanted);
+  }
   const DenseRows rows(values);
   const int64_t count = values.size(0);
-  Tensor out = new_tensor(values, with_tail({positions.numel()}, values));
+  Tensor out = new_values(values, positions.numel());
   dispatch_index(positions, [&](auto index) {
     dispatch_size(values, [&](auto tag) {
       using T = decltype(tag);

@@ -107,29 +107,29 @@ void move_pattern(const Entries& a, const Entries& b, const Piece& piece, bool i
 using Merged = std::tuple<Tensor, Tensor, Tensor>;
 
 // Gives nothing unless both operands are canonical.
-std::optional<Merged> merge_canonical(const Sparse& a, const Sparse& b, bool intersect) {
+std::optional<Merged> merge_canonical(const Entries& a, const Tensor& a_given, const Entries& b,
+                                      const Tensor& b_given, bool intersect) {
   // An intersection walks its first operand once more, so that is the shorter one.
-  if (intersect && b.pattern.count < a.pattern.count) return merge_canonical(b, a, true);
-  const Entries& pattern = a.pattern;
-  const Tensor pointers =
-      new_tensor(pattern.indices, {pattern.compressed() ? pattern.rows() + 1 : 0});
-  const MergePlan plan(pattern, b.pattern, intersect, pointers);
+  if (intersect && b.count < a.count) return merge_canonical(b, b_given, a, a_given, true);
+  const Tensor pointers = a.new_pointers();
+  const MergePlan plan(a, b, intersect, pointers);
   if (!plan.valid) return std::nullopt;
   if (holds<int32_t>(pointers)) require_fits<int32_t>(plan.size);
-  const Tensor indices = new_tensor(pattern.indices, pattern.index_shape(plan.size));
-  const Tensor values = new_tensor(a.values, with_tail({plan.size}, a.values));
+  const Tensor indices = a.new_indices(plan.size);
+  const Tensor values = new_values(a_given, plan.size);
+  const Tensor a_packed = compact(a_given), b_packed = compact(b_given);
 
   Combine combine_piece = nullptr;
   dispatch_value(values, [&](auto tag) { combine_piece = combine<decltype(tag)>; });
   const int64_t width = entry_width(values);
-  const void *a_values = a.values.const_data_ptr(), *b_values = b.values.const_data_ptr();
+  const void *a_values = a_packed.const_data_ptr(), *b_values = b_packed.const_data_ptr();
   void *to_pointers = pointers.mutable_data_ptr(), *to_indices = indices.mutable_data_ptr();
   void* to_values = values.mutable_data_ptr();
   const int64_t grain = items_per_task(kPiecesPerTask, width);
   parallel_ranges(plan.pieces.size(), grain, [&](int64_t first, int64_t last) {
     for (int64_t k = first; k < last; ++k) {
       const Piece& piece = plan.pieces[k];
-      move_pattern(pattern, b.pattern, piece, intersect, plan.size, to_pointers, to_indices);
+      move_pattern(a, b, piece, intersect, plan.size, to_pointers, to_indices);
       combine_piece(piece, intersect, width, a_values, b_values, to_values);
     }
   });
@@ -142,10 +142,19 @@ Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor 
   const Entries a(a_pointers, a_indices, std::move(a_shape), a_facts);
   const Entries b(b_pointers, b_indices, std::move(b_shape), b_facts);
   operands::merge(a, a_values, b, b_values);
-  auto merged = merge_canonical({a, packed(a_values)}, {b, packed(b_values)}, intersect);
-  if (!merged) merged = merge_canonical(canonical(a, a_values), canonical(b, b_values), intersect);
+  // A short pattern is checked in less time than a failed attempt takes.
+  const auto promising = [](const Entries& pattern) {
+    return pattern.count <= kBlock / 4 ? is_canonical(pattern)
+                                       : !pattern.facts.has(Facts::kDisordered);
+  };
+  std::optional<Merged> merged;
+  if (promising(a) && promising(b)) merged = merge_canonical(a, a_values, b, b_values, intersect);
+  if (!merged) {
+    const Sparse left = canonical(a, a_values), right = canonical(b, b_values);
+    merged = merge_canonical(left.pattern, left.values, right.pattern, right.values, intersect);
+  }
   require(merged.has_value(), "the indices changed while in use");
-  return *merged;
+  return std::move(*merged);
 }
 
 }  // namespace

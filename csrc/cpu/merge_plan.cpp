@@ -133,7 +133,7 @@ bool read_keys(const Entries& pattern, int64_t begin, int64_t end, int64_t* keys
   const int64_t before = begin > 0;
   pattern.keys(begin - before, end, keys - before);
   keys[end - begin] = kPastEveryKey;
-  return increase_strictly(keys - 1, end - begin + 1);
+  return pattern.facts.canonical() || increase_strictly(keys - 1, end - begin + 1);
 }
 
 bool merge_pieces(const Entries& a, const Entries& b, bool intersect, Piece* pieces, int count,

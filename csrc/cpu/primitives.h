@@ -18,16 +18,19 @@ struct Sorted {
 };
 Sorted sort_entries(const Entries& pattern);
 
-// segment_sum.cpp
+// segment_sum.cpp. The runs are the rows of a valid pattern whose indices are the order.
+Tensor sum_runs(const Tensor& values, const Rows<int64_t>& runs);
+
+// coalesce.cpp. `coalesced` makes new arrays, and `canonical` only where it must.
 struct Sparse {
   Entries pattern;
   Tensor values;  // contiguous
 };
 Sparse coalesced(const Entries& pattern, const Tensor& values);
+Sparse canonical(const Entries& pattern, const Tensor& values);
 
-inline Sparse canonical(const Entries& pattern, const Tensor& values) {
-  return is_canonical(pattern) ? Sparse{pattern, packed(values)} : coalesced(pattern, values);
-}
+// scatter.cpp. Makes `out`, which is contiguous, the dense form of a canonical pattern.
+void fill_dense(const Sparse& sparse, const Tensor& out);
 
 // transpose.cpp. The compressed matrix whose rows are dimension `dim` of a matrix of either form.
 // Each row keeps its entries in their original order, repeats included.

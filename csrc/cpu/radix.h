@@ -19,6 +19,17 @@ inline int bit_length(uint128_t x) {
   return high != 0 ? 64 + bit_length(high) : bit_length(static_cast<uint64_t>(x));
 }
 
+// An entry's key above its position, which has `low` bits. Sorting these sorts the keys stably.
+template <class Item>
+Item make_item(int64_t key, int64_t position, int low) {
+  return static_cast<Item>(key) << low | static_cast<Item>(position);
+}
+
+template <class Item>
+int64_t position_of(Item item, int low) {
+  return static_cast<int64_t>(item & ((Item{1} << low) - 1));
+}
+
 namespace radix {
 
 inline constexpr int kMaxDigitBits = 11;

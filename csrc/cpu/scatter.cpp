@@ -1,14 +1,17 @@
 // _to_dense and _scatter_add: out[key] = value over zeros, and out[key] += alpha * value.
 //
-// Both start from a canonical pattern, so every index is checked before the first write, and no two
-// threads meet at one position. _to_dense is linear in its result, _scatter_add in the values.
+// Both start from a canonical pattern or from sorted runs, whose repeats are summed on their way to
+// `out`. So every index is checked before the first write, and no two threads meet at one position.
+// _to_dense is linear in its result, _scatter_add in the values.
 #include "pages.h"
 #include "primitives.h"
+#include "runs.h"
 
 namespace sparsefix {
 namespace {
 
 constexpr int64_t kSpanBytes = 256 << 10;  // cleared, then filled while it is in the cache
+constexpr int64_t kAhead = 4;              // rows between a prefetch and its use
 
 // The first entry of a canonical pattern whose key is at least `key`, which is inside its shape.
 int64_t first_entry_from(const Entries& pattern, int64_t key) {
@@ -69,60 +72,146 @@ void for_each_element(const Entries& pattern, int64_t begin, int64_t end, int64_
   }
 }
 
-Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
-                int64_t facts) {
-  const Entries given(pointers, indices, std::move(shape), facts);
-  require_values(given, values);
-  Tensor out = new_tensor(values, with_tail(given.shape, values));
-  const Sparse sparse = canonical(given, values);
-  if (out.numel() == 0) return out;
-  const Entries& pattern = sparse.pattern;
-  const int64_t width = entry_width(values), positions = out.numel() / width;
-  dispatch_size(values, [&](auto tag) {
+// Calls put(element of target, its sum) for every element of the runs [first, last).
+template <class T, class Put>
+void put_sums(const Runs& runs, int64_t first, int64_t last, const T* values, int64_t stride,
+              int64_t width, T* target, Put put) {
+  vectorized_if<is_real_float<T>>([=, keys = runs.keys, rows = runs.as_rows()] {
+    for (int64_t run = first; run < last; ++run) {
+      const int64_t begin = rows.pointers[run], end = rows.pointers[run + 1];
+      if (width == 1) {
+        put(target[keys[run]], end - begin == 1 ? values[rows.indices[begin] * stride]
+                                                : sum_run(rows, run, values, stride));
+        continue;
+      }
+      for (int64_t left = 0; left < width; left += kRunColumns) {
+        const int64_t columns = std::min(kRunColumns, width - left);
+        const T* later = target + keys[std::min(run + kAhead, last - 1)] * width + left;
+        for (int64_t k = 0; k < columns; k += 64 / sizeof(T)) __builtin_prefetch(later + k);
+        T* __restrict to = target + keys[run] * width + left;
+        sum_run<T>(
+            begin, end, columns,
+            [=](int64_t e) { return values + rows.indices[e] * stride + left; },
+            [=](int64_t k, T sum) { put(to[k], sum); });
+      }
+    }
+  });
+}
+
+// Many narrow entries are coalesced faster than they are summed run by run, with a branch for each.
+bool worth_runs(const Entries& pattern, int64_t width) {
+  return pattern.count <= kFewEntries || width >= 8;
+}
+
+// Clears `out`, calling fill(first, last) on each range of its positions just after.
+template <class F>
+void clear_and_fill(const Tensor& out, int64_t positions, const F& fill) {
+  if (out.numel() == 0) return;
+  const int64_t bytes = out.numel() / positions * element_bytes(out);
+  char* const target = mutable_data<char>(out);
+  const ByteRange zero = zero_pages(target, positions * bytes);
+  parallel_ranges(positions, items_per_task(kSpanBytes, bytes), [&](int64_t first, int64_t last) {
+    clear(target + first * bytes, target + last * bytes, zero);
+    fill(first, last);
+  });
+}
+
+void fill_sums(const Entries& pattern, const Tensor& values, const Tensor& out) {
+  const Runs runs(pattern);
+  const DenseRows rows(values);
+  const auto run_from = [&](int64_t key) {
+    return std::lower_bound(runs.keys, runs.keys + runs.count, key) - runs.keys;
+  };
+  dispatch_value(values, [&](auto tag) {
     using T = decltype(tag);
-    const T* source = data<T>(sparse.values);
+    const T* source = data<T>(rows.tensor);
     T* target = mutable_data<T>(out);
-    const ByteRange zero = zero_pages(target, positions * width * sizeof(T));
-    const int64_t grain = items_per_task(kSpanBytes / sizeof(T), width);
-    parallel_ranges(positions, grain, [&](int64_t first, int64_t last) {
-      const int64_t begin = first_entry_from(pattern, first);
-      const int64_t end = last < positions ? first_entry_from(pattern, last) : pattern.count;
-      clear(target + first * width, target + last * width, zero);
-      for_each_element(pattern, begin, end, width,
-                       [=](int64_t to, int64_t from) { target[to] = source[from]; });
+    clear_and_fill(out, pattern.positions(), [&](int64_t first, int64_t last) {
+      put_sums(runs, run_from(first), run_from(last), source, rows.stride, rows.width, target,
+               [](T& to, T sum) { to = sum; });
     });
   });
+}
+
+Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+                int64_t facts) {
+  Entries given(pointers, indices, std::move(shape), facts);
+  require_values(given, values);
+  Tensor out = values.dim() == 1 ? new_tensor(values, given.shape)
+                                 : new_tensor(values, with_tail(given.shape, values));
+  if (is_canonical(given)) {
+    fill_dense({std::move(given), compact(values)}, out);
+  } else if (worth_runs(given, entry_width(values))) {
+    fill_sums(given, values, out);
+  } else {
+    fill_dense(coalesced(given, values), out);
+  }
   return out;
 }
 
-void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
-                 double alpha, int64_t facts) {
-  const Entries given(pointers, indices, std::move(shape), facts);
-  operands::scatter_add(out, given, values);
-  Sparse sparse = canonical(given, values);
-  if (overlap(out, sparse.values) || overlap(out, sparse.pattern.indices) ||
-      (given.compressed() && overlap(out, *sparse.pattern.pointers))) {
-    sparse = coalesced(sparse.pattern, sparse.values);  // into new arrays
-  }
+int64_t entries_per_task(int64_t width) { return items_per_task(4 * kGrain, width + 15); }
+
+template <class T>
+void add_sums(const Entries& pattern, const Tensor& values, double alpha, T* target) {
+  const Runs runs(pattern);
+  const DenseRows rows(values);
+  const T* source = data<T>(rows.tensor);
+  parallel_ranges(runs.count, entries_per_task(rows.width), [&](int64_t first, int64_t last) {
+    put_sums(runs, first, last, source, rows.stride, rows.width, target,
+             [=](T& to, T sum) { to = add_scaled(to, sum, alpha); });
+  });
+}
+
+template <class T>
+void add_canonical(const Sparse& sparse, double alpha, T* target) {
   const Entries& pattern = sparse.pattern;
-  const int64_t width = entry_width(values);
-  dispatch_value(values, [&](auto tag) {
-    using T = decltype(tag);
-    require(is_real_float<T> || alpha == 1, "alpha must be 1 for this dtype");
-    const T* source = data<T>(sparse.values);
-    T* target = mutable_data<T>(out);
-    const int64_t grain = items_per_task(4 * kGrain, width + 15);
-    parallel_ranges(pattern.count, grain, [&](int64_t begin, int64_t end) {
-      vectorized_if<is_real_float<T>>([=, &pattern] {
-        for_each_element(pattern, begin, end, width, [=](int64_t to, int64_t from) {
-          target[to] = add_scaled(target[to], source[from], alpha);
-        });
+  const int64_t width = entry_width(sparse.values);
+  const T* source = data<T>(sparse.values);
+  parallel_ranges(pattern.count, entries_per_task(width), [&](int64_t begin, int64_t end) {
+    vectorized_if<is_real_float<T>>([=, &pattern] {
+      for_each_element(pattern, begin, end, width, [=](int64_t to, int64_t from) {
+        target[to] = add_scaled(target[to], source[from], alpha);
       });
     });
   });
 }
 
+void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+                 double alpha, int64_t facts) {
+  Entries given(pointers, indices, std::move(shape), facts);
+  operands::scatter_add(out, given, values);
+  const bool shared = overlap(out, values) || given.overlaps(out);
+  dispatch_value(values, [&](auto tag) {
+    using T = decltype(tag);
+    require(is_real_float<T> || alpha == 1, "alpha must be 1 for this dtype");
+    T* target = mutable_data<T>(out);
+    if (!shared && is_canonical(given)) {
+      add_canonical({std::move(given), compact(values)}, alpha, target);
+    } else if (!shared && worth_runs(given, entry_width(values))) {
+      add_sums(given, values, alpha, target);
+    } else {
+      add_canonical(coalesced(given, values), alpha, target);
+    }
+  });
+}
+
 }  // namespace
+
+void fill_dense(const Sparse& sparse, const Tensor& out) {
+  const Entries& pattern = sparse.pattern;
+  const int64_t width = entry_width(sparse.values), positions = pattern.positions();
+  dispatch_size(out, [&](auto tag) {
+    using T = decltype(tag);
+    const T* source = data<T>(sparse.values);
+    T* target = mutable_data<T>(out);
+    clear_and_fill(out, positions, [&](int64_t first, int64_t last) {
+      const int64_t begin = first > 0 ? first_entry_from(pattern, first) : 0;
+      const int64_t end = last < positions ? first_entry_from(pattern, last) : pattern.count;
+      for_each_element(pattern, begin, end, width,
+                       [=](int64_t to, int64_t from) { target[to] = source[from]; });
+    });
+  });
+}
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) {
   m.impl("_to_dense", TORCH_BOX(&to_dense));

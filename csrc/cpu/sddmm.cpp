@@ -51,19 +51,25 @@ Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x_in, 
   const Entries pattern(pointers, indices, std::move(shape), facts);
   operands::sddmm(pattern, x_in, y_in);
   Tensor out = new_tensor(x_in, {pattern.count});
-  const DenseRows x(x_in), y(y_in);
+  const bool picked[] = {worth_picking(x_in, pattern.count), worth_picking(y_in, pattern.count)};
+  const DenseRows x(picked[0] ? pattern.pick(0, x_in) : x_in);
+  const DenseRows y(picked[1] ? pattern.pick(1, y_in) : y_in);
   dispatch_value(out, [&](auto tag) {
     using T = decltype(tag);
     const T *x_rows = data<T>(x.tensor), *y_rows = data<T>(y.tensor);
     T* results = mutable_data<T>(out);
-    const bool prefetch = worth_prefetching(pattern.cols(), y.stride, sizeof(T));
+    const bool prefetch = !picked[1] && worth_prefetching(pattern.cols(), y.stride, sizeof(T));
     const int64_t grain = std::max<int64_t>(16, (1 << 20) / (x.width * sizeof(T) + 128));
     parallel_ranges(pattern.count, grain, [&](int64_t begin, int64_t end) {
       int64_t scratch[2][kBlock];
       for (; begin < end; begin += kBlock) {
         const int64_t stop = std::min(end, begin + kBlock);
-        const int64_t* rows = pattern.coordinate(0, begin, stop, scratch[0]);
-        const int64_t* cols = pattern.coordinate(1, begin, stop, scratch[1]);
+        const auto index = [&](int dim) -> const int64_t* {
+          if (!picked[dim]) return pattern.coordinate(dim, begin, stop, scratch[dim]);
+          std::iota(scratch[dim], scratch[dim] + (stop - begin), begin);
+          return scratch[dim];
+        };
+        const int64_t *rows = index(0), *cols = index(1);
         dot_block<T>({rows, cols, stop - begin, x_rows, y_rows, x.stride, y.stride, x.width,
                       nullptr, prefetch},
                      results + begin);

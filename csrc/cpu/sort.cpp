@@ -51,16 +51,6 @@ class Items {
 };
 
 template <class Item>
-Item make_item(int64_t key, int64_t position, int low) {
-  return static_cast<Item>(key) << low | static_cast<Item>(position);
-}
-
-template <class Item>
-int64_t position_of(Item item, int low) {
-  return static_cast<int64_t>(item & ((Item{1} << low) - 1));
-}
-
-template <class Item>
 int64_t count_runs(const Item* items, int64_t count, int low) {
   int64_t runs = count > 0;
   for (int64_t k = 1; k < count; ++k) runs += (items[k] ^ items[k - 1]) >> low != 0;
@@ -85,7 +75,7 @@ void write_order(const Item* items, int64_t begin, int64_t end, int low, int64_t
 Sorted new_result(const Entries& pattern, Tensor pointers, Tensor order, int64_t runs) {
   Tensor offsets = new_tensor(order, {runs + 1});
   mutable_data<int64_t>(offsets)[runs] = pattern.count;
-  return {pointers, new_tensor(pattern.indices, pattern.index_shape(runs)), order, offsets};
+  return {pointers, pattern.new_indices(runs), order, offsets};
 }
 
 template <class Item, class I>
@@ -94,11 +84,12 @@ Sorted sort_rows(const Entries& pattern, const Rows<I>& matrix) {
   Item* const items = store.get();
   const int low = store.low;
   const I* const starts = matrix.pointers;
-  const Tensor pointers = new_tensor(pattern.indices, {matrix.rows + 1});
+  const Tensor pointers = pattern.new_pointers();
   I* const runs = mutable_data<I>(pointers);
   parallel_rows(matrix, kBucketSize, [&](int64_t first, int64_t last) {
     const int64_t begin = starts[first], end = starts[last];
-    require_in_bounds(all_below(matrix.indices + begin, end - begin, matrix.cols));
+    require_in_bounds(pattern.facts.valid() ||
+                      all_below(matrix.indices + begin, end - begin, matrix.cols));
     for (int64_t e = begin; e < end; ++e) items[e] = make_item<Item>(matrix.indices[e], e, low);
     Spare<Item> spare;
     for (int64_t row = first; row < last; ++row) {
@@ -196,7 +187,7 @@ Sorted sort_coordinates(const Entries& pattern, const Shape& radices, int key_bi
   std::partial_sum(runs.begin(), runs.end(), runs.begin());
 
   const int64_t total = runs[buckets];
-  const Sorted out = new_result(pattern, new_tensor(pattern.indices, {0}), store.order, total);
+  const Sorted out = new_result(pattern, pattern.new_pointers(), store.order, total);
   int64_t* const indices = mutable_data<int64_t>(out.indices);
   int64_t* const order = mutable_data<int64_t>(out.order);
   int64_t* const offsets = mutable_data<int64_t>(out.offsets);
@@ -223,8 +214,7 @@ Sorted sort_coordinates(const Entries& pattern, const Shape& radices, int key_bi
 // The result for a pattern that is canonical already.
 Sorted copy_of(const Entries& pattern) {
   const int64_t count = pattern.count, bytes = element_bytes(pattern.indices);
-  const Tensor pointers =
-      new_tensor(pattern.indices, {pattern.compressed() ? pattern.rows() + 1 : 0});
+  const Tensor pointers = pattern.new_pointers();
   if (pattern.compressed()) {
     std::copy_n(data<char>(*pattern.pointers), pointers.numel() * bytes,
                 mutable_data<char>(pointers));
@@ -265,13 +255,9 @@ Sorted sort_entries(const Entries& pattern) {
     });
   }
   int field_bits = 0;
-  int64_t positions = 1;
-  for (int64_t size : pattern.shape) {
-    field_bits += bits_for(size);
-    positions *= size;
-  }
+  for (int64_t size : pattern.shape) field_bits += bits_for(size);
   if (field_bits > std::min(room, 62)) {
-    return sort_coordinates<uint128_t>(pattern, pattern.shape, bits_for(positions));
+    return sort_coordinates<uint128_t>(pattern, pattern.shape, bits_for(pattern.positions()));
   }
   Shape radices;
   for (int64_t size : pattern.shape) radices.push_back(int64_t{1} << bits_for(size));

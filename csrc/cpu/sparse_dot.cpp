@@ -51,7 +51,7 @@ Tensor sparse_dot(Tensor pointers, Tensor indices, Shape shape, Tensor a_pointer
   operands::sparse_dot(pattern, a, a_values_in, b, b_values_in);
   require_canonical(a);
   require_canonical(b);
-  const Tensor a_values = packed(a_values_in), b_values = packed(b_values_in);
+  const Tensor a_values = compact(a_values_in), b_values = compact(b_values_in);
   Tensor out = new_tensor(a_values, {pattern.count});
   dispatch_index(a.indices, [&](auto index) {
     dispatch_value(out, [&](auto tag) {

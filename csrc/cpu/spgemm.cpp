@@ -118,13 +118,13 @@ struct Schedule {
 
   template <class I>
   Schedule(const Rows<I>& a, const Rows<I>& b) {
-    struct Sizes {
+    struct Counts {
       int64_t products, least;
     };
-    const Buffer<Sizes> sizes(a.rows);
+    const Buffer<Counts> sizes(a.rows);
     parallel_rows(a, kGrain, [&](int64_t first, int64_t last) {
       for (int64_t row = first; row < last; ++row) {
-        Sizes own{0, 0};
+        Counts own{0, 0};
         for (int64_t e = a.pointers[row]; e < a.pointers[row + 1]; ++e) {
           const int64_t length = b.pointers[a.indices[e] + 1] - b.pointers[a.indices[e]];
           own = {own.products + length, std::max(own.least, length)};
@@ -265,7 +265,7 @@ std::tuple<Tensor, Tensor, Tensor> spgemm(Tensor a_pointers, Tensor a_indices, S
       require(right.cols <= kMostColumns, "b may store entries in at most 2^31 - 1 columns");
     }
     return Product<I>(a.as_rows<I>(), right, names ? data<int64_t>(*names) : nullptr)
-        .compute(packed(a_values), packed(b_values));
+        .compute(compact(a_values), compact(b_values));
   });
 }
 

@@ -104,8 +104,9 @@ Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_
                     bool minimum, bool positions, int64_t facts) {
   const Entries pattern(pointers, indices, std::move(shape), facts);
   operands::spmm(pattern, values_in, dense_in, false);
-  const Tensor values = packed(values_in);
-  const DenseRows dense(dense_in);
+  const Tensor values = compact(values_in);
+  const bool picked = worth_picking(dense_in, pattern.count);
+  const DenseRows dense(picked ? pattern.pick(1, dense_in) : dense_in);
   Tensor out = new_tensor(values, {pattern.rows(), dense.width},
                           positions ? dtype_code<int64_t>() : dtype_code(values));
   dispatch_value(values, [&](auto tag) {
@@ -119,7 +120,7 @@ Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_
       const T *scales = data<T>(values), *rows = data<T>(dense.tensor);
       char* const results = mutable_data<char>(out);
       const int64_t row_bytes = dense.width * element_bytes(out);
-      const bool prefetch = worth_prefetching(pattern.cols(), dense.stride, sizeof(T));
+      const bool prefetch = !picked && worth_prefetching(pattern.cols(), dense.stride, sizeof(T));
       const int64_t grain = items_per_task(16 * kGrain, dense.width + 32);
       pattern.with_rows([&](const auto& matrix) {
         parallel_rows(matrix, grain, [&](int64_t first, int64_t last) {
@@ -127,9 +128,11 @@ Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_
           const Buffer<int64_t> starts(last - first + 1), scratch(end - begin);
           for (int64_t row = first; row <= last; ++row)
             starts[row - first] = matrix.pointers[row] - begin;
-          reduce({last - first, begin, starts.get(),
-                  pattern.coordinate(1, begin, end, scratch.get()), scales + begin, rows,
-                  dense.stride, dense.width, results + first * row_bytes, prefetch},
+          if (picked) std::iota(scratch.get(), scratch.get() + (end - begin), begin);
+          const int64_t* cols =
+              picked ? scratch.get() : pattern.coordinate(1, begin, end, scratch.get());
+          reduce({last - first, begin, starts.get(), cols, scales + begin, rows, dense.stride,
+                  dense.width, results + first * row_bytes, prefetch},
                  0);
         });
       });

@@ -88,7 +88,8 @@ Sparse group_values(int dim, const Entries& pattern, const Tensor& values) {
     fill_groups(dim, pattern, slots, mutable_data<I>(indices), mutable_data<T>(moved),
                 [from = data<T>(values)](int64_t entry) { return from[entry]; });
   });
-  return {Entries(pointers, indices, {pattern.shape[dim], pattern.shape[1 - dim]}), moved};
+  const int64_t facts = pattern.facts.canonical() ? Facts::kCanonical : Facts::kValid;
+  return {Entries(pointers, indices, {pattern.shape[dim], pattern.shape[1 - dim]}, facts), moved};
 }
 
 std::tuple<Tensor, Tensor, Tensor> transpose(Tensor pointers_in, Tensor indices_in, Shape shape,
@@ -112,8 +113,8 @@ std::tuple<Tensor, Tensor, Tensor> transpose(Tensor pointers_in, Tensor indices_
 Sparse grouped_by(int dim, const Entries& pattern, const Tensor& values) {
   const int64_t largest = std::max(pattern.count, pattern.shape[1 - dim]);
   return largest <= std::numeric_limits<int32_t>::max()
-             ? group_values<int32_t>(dim, pattern, packed(values))
-             : group_values<int64_t>(dim, pattern, packed(values));
+             ? group_values<int32_t>(dim, pattern, compact(values))
+             : group_values<int64_t>(dim, pattern, compact(values));
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_transpose", TORCH_BOX(&transpose)); }

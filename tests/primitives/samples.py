@@ -178,6 +178,12 @@ def _to_dense(dtype, large) -> Samples:
         for tail in [(), (3,)] if large else [(), (2, 3), (0,)]:
             if math.prod(p.shape) <= 10**6:
                 yield f"{label} {tail}", (*p, numbers(dtype, entries(p), *tail))
+    rows = pattern("coordinates", (9000 if large else 90,), 5000 if large else 40, "shuffled")
+    for width in (24,) if large else (64, 300):
+        yield f"an embedding gradient of {width}", (*rows, numbers(dtype, entries(rows), width))
+    if large:
+        p = pattern("int32", (90, 70), 5000, "shuffled")
+        yield "blocks with repeats", (*p, numbers(dtype, entries(p), 3, 3))
 
 
 def _coalesce(dtype, large) -> Samples:
@@ -283,6 +289,18 @@ def dtypes_of(name: str) -> tuple[torch.dtype, ...]:
     return tuple(d for d in DTYPES if name != "_spmm_extreme" or not d.is_complex)
 
 
+def pattern_slots(arguments: tuple) -> list[int]:
+    """Where each pattern's pointers are among the arguments."""
+    return [slot - 2 for slot, item in enumerate(arguments) if isinstance(item, list)]
+
+
+def inexact(tensor: Tensor) -> Tensor:
+    """Other numbers, whose sums depend on their order."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    return torch.randn(tensor.shape, generator=seeded(tensor.shape), dtype=tensor.dtype)
+
+
 def mapped(function: Callable[[Tensor], Tensor], arguments: tuple) -> tuple:
     return tuple(function(item) if isinstance(item, Tensor) else item for item in arguments)
 
@@ -305,6 +323,13 @@ def expected(name: str, arguments: tuple) -> tuple[Tensor, ...]:
 
 def computed(name: str, arguments: tuple) -> tuple[Tensor, ...]:
     return results(name, getattr(torch.ops.sparsefix, name), arguments)
+
+
+def assert_same_bits(actual: tuple[Tensor, ...], wanted: tuple[Tensor, ...], label: str) -> None:
+    for got, want in zip(actual, wanted, strict=True):
+        assert (got.dtype, got.shape) == (want.dtype, want.shape), label
+        bits = (x.new_empty(x.numel()).copy_(x.flatten()).view(torch.uint8) for x in (got, want))
+        assert torch.equal(*bits), label
 
 
 def assert_same(actual: tuple[Tensor, ...], wanted: tuple[Tensor, ...], label: str) -> None:

@@ -11,10 +11,12 @@ from .samples import (
     SAMPLES,
     WIDTHS,
     assert_same,
+    assert_same_bits,
     computed,
     entries,
     expected,
     from_coordinates,
+    inexact,
     mapped,
     numbers,
     pattern,
@@ -51,6 +53,9 @@ def test_long_sums_do_not_drift(dtype, run):
         "segments": run("_segment_sum", tenths, row[1], row[0]),
         "segments of rows": run("_segment_sum", tenths[:, None].expand(-1, 3), row[1], row[0]),
         "dense form": run("_to_dense", *repeats, tenths),
+        "coalesced": run("_coalesce", *repeats, tenths),
+        "added rows": run("_scatter_add", ones[:1] * 0, *repeats, tenths[:, None] * ones, 1.0),
+        "added product": run("_spmm_add", ones[:1] * 0, *row, tenths, ones, False, 1.0),
         "vector product": run("_spmm", *row, tenths, ones[:, :1], False),
         "product": run("_spmm", *row, tenths, ones, False),
         "transposed product": run("_spmm", *column, tenths, ones, True),
@@ -70,6 +75,24 @@ def test_repeats_are_summed_in_their_own_dtype_before_a_product(form, transpose,
     values = torch.tensor([256, 1], dtype=torch.bfloat16)  # 257 rounds to 256
     (out,) = run("_spmm", *p, values, torch.full((1, 1), 3, dtype=torch.bfloat16), transpose)
     assert out.item() == 768
+
+
+@pytest.mark.parametrize("width", [1, 3, 200])
+@pytest.mark.parametrize(("dtype", "big"), [(torch.bfloat16, 256), (torch.float16, 2048)], ids=str)
+def test_an_added_product_is_rounded_once_and_repeats_before_it(dtype, big, width, run):
+    values, ones = torch.tensor([big, 1], dtype=dtype), torch.ones(2, width, dtype=dtype)
+    apart, repeated = ((None, torch.tensor([[0, 0], [0, last]]), [1, 2]) for last in (1, 0))
+    # big + 1 rounds to big, and big + 2 is exact.
+    assert (run("_spmm_add", ones[:1], *apart, values, ones, False, 1.0)[0] == big + 2).all()
+    assert (run("_spmm_add", ones[:1], *repeated, values, ones, False, 1.0)[0] == big).all()
+
+
+@pytest.mark.parametrize("width", [1, 3, 300])
+def test_repeats_are_summed_wide_and_rounded_before_they_are_added(width, run):
+    values = torch.tensor([256, 256, 1, 1, 1], dtype=torch.bfloat16)[:, None].repeat(1, width)
+    rows = (None, torch.tensor([[1, 0, 1, 0, 1]]), [2])
+    (out,) = run("_scatter_add", values.new_full((2, width), -256), *rows, values, 1.0)
+    assert out.tolist() == [[0] * width, [2] * width]
 
 
 def test_large_integers_never_pass_through_floats(run):
@@ -105,13 +128,9 @@ def test_infinity_and_nan_stay_in_their_own_columns(dtype, run):
             assert_same(run(name, *arguments), expected(name, arguments), f"{name} {width}")
 
 
-def inexact(tensor):
-    if not tensor.is_floating_point():
-        return tensor
-    return torch.randn(tensor.shape, generator=seeded(tensor.shape), dtype=tensor.dtype)
-
-
-SUMMING = [name for name in SAMPLES if name not in ("_check", "_sort", "_transpose", "_locate")]
+SUMMING = [
+    name for name in SAMPLES if name not in ("_check", "_copy", "_sort", "_transpose", "_locate")
+]
 
 
 @pytest.mark.parametrize("name", SUMMING)
@@ -121,8 +140,7 @@ def test_inexact_results_repeat_bit_for_bit_at_any_thread_count(name):
         alone = computed(name, arguments)
         with threads(5):
             together = computed(name, arguments)
-        for a, b in zip(alone, together, strict=True):
-            assert torch.equal(a.flatten().view(torch.uint8), b.flatten().view(torch.uint8)), label
+        assert_same_bits(together, alone, label)
 
 
 @pytest.mark.parametrize("width", [1, 7, 64])

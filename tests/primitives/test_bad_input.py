@@ -9,16 +9,11 @@ import torch
 from torchsparsefix._primitives import backends
 from torchsparsefix._primitives.schemas import SCHEMAS
 
-from .samples import FORMS, SAMPLES, computed, entries, numbers, pattern
+from .samples import FORMS, SAMPLES, computed, entries, numbers, pattern, pattern_slots
 from .settings import instruction_sets, threads
 
 ops = torch.ops.sparsefix
 WITH_PATTERNS = [name for name in SCHEMAS if name not in ("_gather", "_segment_sum")]
-
-
-def pattern_slots(arguments):
-    """Where each pattern's pointers are among the arguments."""
-    return [slot - 2 for slot, item in enumerate(arguments) if isinstance(item, list)]
 
 
 def replaced(arguments, slot, item):
@@ -54,9 +49,12 @@ def broken(pointers, indices, shape):
     yield 0, pointers.short()
 
 
-def assert_refused(name, arguments):
-    before = arguments[0].clone() if name == "_scatter_add" else None
-    with pytest.raises(RuntimeError):
+BAD_PATTERN = "out of bounds|pointers (must|has|and indices must)|indices must be int64"
+
+
+def assert_refused(name, arguments, message):
+    before = arguments[0].clone() if name in ("_scatter_add", "_spmm_add") else None
+    with pytest.raises(RuntimeError, match=message):
         getattr(ops, name)(*arguments)
     assert before is None or torch.equal(arguments[0], before)
 
@@ -70,42 +68,47 @@ def test_every_broken_pattern_is_refused(name, large):
         with backends.using(sets[number % len(sets)]), threads(2):
             for slot in pattern_slots(arguments):
                 for offset, item in broken(*arguments[slot : slot + 3]):
-                    assert_refused(name, replaced(arguments, slot + offset, item))
+                    assert_refused(name, replaced(arguments, slot + offset, item), BAD_PATTERN)
 
 
 @pytest.mark.parametrize(
     "name", [n for n in WITH_PATTERNS if "values" in SCHEMAS[n] or n == "_sddmm"]
 )
 def test_values_and_dense_operands_of_the_wrong_length_or_dtype_are_refused(name):
+    wrong_shape = "values has|expected a (dense )?matrix|out must"
     for _, arguments in islice(SAMPLES[name](torch.float32, False), 3):
         for slot, item in enumerate(arguments):
             if isinstance(item, torch.Tensor) and item.is_floating_point() and len(item):
-                assert_refused(name, replaced(arguments, slot, item[1:]))
-                assert_refused(name, replaced(arguments, slot, item.new_zeros(())))
-                if name != "_to_dense":
-                    assert_refused(name, replaced(arguments, slot, item.half()))
+                assert_refused(name, replaced(arguments, slot, item[1:]), wrong_shape)
+                assert_refused(name, replaced(arguments, slot, item.new_zeros(())), wrong_shape)
+                if name not in ("_to_dense", "_coalesce"):
+                    assert_refused(name, replaced(arguments, slot, item.half()), "same dtype")
 
 
 @pytest.mark.parametrize("tail", [(), (0,), (3,)], ids=str)
 @pytest.mark.parametrize("position", [-2, 4, 2**63 - 1, -(2**63)])
 def test_a_position_out_of_bounds_is_refused(position, tail):
     values, positions = torch.ones(4, *tail), torch.tensor([0, position, 1])
-    assert_refused("_gather", (values, positions))
-    assert_refused("_segment_sum", (values, positions, torch.tensor([0, 1, 3])))
+    assert_refused("_gather", (values, positions), "out of bounds")
+    assert_refused("_segment_sum", (values, positions, torch.tensor([0, 1, 3])), "out of bounds")
 
 
 @pytest.mark.parametrize("offsets", [[], [1, 3], [0, 2], [0, 4], [0, 3, 2, 3]], ids=str)
 def test_broken_offsets_are_refused(offsets):
-    assert_refused("_segment_sum", (torch.ones(3), torch.arange(3), torch.tensor(offsets).long()))
+    assert_refused(
+        "_segment_sum",
+        (torch.ones(3), torch.arange(3), torch.tensor(offsets).long()),
+        "pointers must|at least one offset",
+    )
 
 
 def test_primitives_that_need_canonical_operands_refuse_others():
     good, bad = (pattern("int64", (9, 9), 40, order) for order in ("canonical", "shuffled"))
     good_matrix, bad_matrix = ((*p, torch.ones(entries(p))) for p in (good, bad))
-    assert_refused("_locate", (*bad, *good))
+    assert_refused("_locate", (*bad, *good), "must be canonical")
     for pair in ((*good_matrix, *bad_matrix), (*bad_matrix, *good_matrix)):
-        assert_refused("_spgemm", pair)
-        assert_refused("_sparse_dot", (*good, *pair))
+        assert_refused("_spgemm", pair, "must be canonical")
+        assert_refused("_sparse_dot", (*good, *pair), "must be canonical")
 
 
 @pytest.mark.parametrize("form", FORMS)

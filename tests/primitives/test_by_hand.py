@@ -3,6 +3,8 @@
 import pytest
 import torch
 
+from torchsparsefix._primitives.facts import CANONICAL, DISORDERED, VALID
+
 from .samples import computed, expected, mapped
 
 t = torch.tensor
@@ -18,9 +20,21 @@ MESSY = (None, t([[2, 0, 0, 0], [1, 2, 0, 2]]), [3, 3], t([3.0, 0.5, 1.0, 1.5]))
 X = t([[1.0, -1.0], [2.0, 5.0], [3.0, 4.0]])
 
 CASES = {
-    "a sorted pattern is canonical": ("_check", A[:3], [True]),
-    "a repeat is not canonical": ("_check", (t([0, 2]), t([1, 1]), [1, 2]), [False]),
-    "a new row may start lower": ("_check", (t([0, 1, 1, 2]), t([1, 0]), [3, 2]), [True]),
+    "a sorted pattern is canonical": ("_check", A[:3], [CANONICAL]),
+    "a repeat is not canonical": ("_check", (t([0, 2]), t([1, 1]), [1, 2]), [VALID | DISORDERED]),
+    "a new row may start lower": ("_check", (t([0, 1, 1, 2]), t([1, 0]), [3, 2]), [CANONICAL]),
+    "a copy comes with its facts": ("_copy", A[:3], [[0, 2, 2, 3], [0, 2, 1], CANONICAL]),
+    "a copy keeps the order": (
+        "_copy",
+        MESSY[:3],
+        [[], [[2, 0, 0, 0], [1, 2, 0, 2]], VALID | DISORDERED],
+    ),
+    "coalescing sorts and sums": ("_coalesce", MESSY, [[1, 2, 3], [], [[0, 0, 2], [0, 2, 1]]]),
+    "coalescing keeps rows apart": (
+        "_coalesce",
+        (t([0, 3, 3, 4]), t([1, 0, 1, 1]), [3, 2], t([1.0, 2.0, 4.0, 8.0])),
+        [[2, 5, 8], [0, 2, 2, 3], [0, 1, 1]],
+    ),
     "sorting is stable": (
         "_sort",
         MESSY[:3],
@@ -58,6 +72,16 @@ CASES = {
     ),
     "a product": ("_spmm", (*MESSY, X, False), [[[7, 7], [0, 0], [6, 15]]]),
     "a transposed product": ("_spmm", (*A, X, True), [[[1, -1], [9, 12], [2, -2]]]),
+    "a product is scaled and added": (
+        "_spmm_add",
+        (torch.ones(3, 2), *MESSY, X, False, 2.0),
+        [[[15, 15], [1, 1], [13, 31]]],
+    ),
+    "a transposed product is added": (
+        "_spmm_add",
+        (torch.ones(3, 2), *A, X, True, 1.0),
+        [[[2, 0], [10, 13], [3, -1]]],
+    ),
     "an unstored entry annihilates NaN": (
         "_spmm",
         (*B, t([[1.0], [NAN], [2.0]]), False),
