@@ -11,7 +11,7 @@ INSTALLED := build/installed$(subst /,-,$(shell command -v $(PYTHON) || echo $(P
 # The package is installed by then, so this fetches only the extra's requirements.
 extra = $(PYTHON) -m pip install -q "torchsparsefix[$(1)]"
 
-.PHONY: demo test lint bench sanitize build
+.PHONY: demo test programs lint bench sanitize build
 
 demo: build
 	$(PYTHON) examples/gcn.py
@@ -19,6 +19,9 @@ demo: build
 test: build
 	$(call extra,test)
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadgroup
+
+programs: build
+	$(PYTHON) -m tests.programs --count 20000
 
 lint: build
 	$(call extra,lint)

@@ -1,0 +1,178 @@
+"""Draws the program of a seed, line by line, running it on dense tensors and on stock PyTorch."""
+
+import itertools
+import random
+import re
+from typing import NamedTuple
+
+import torch
+
+from . import inputs
+from .steps import AFTER_BACKWARD, BACKWARD, STEPS
+from .world import Line, World, difference
+
+_LARGEST = 2000  # beyond this, float32 rounds too much to compare
+_LAYOUTS = ["to_sparse()"] * 3 + ["to_sparse_csr()"] * 3
+_LAYOUTS += ["to_sparse_csc()", "to_sparse_bsr((2, 2))"]
+_LITERALS = {
+    "k": ["2", "-1", "0.5", "-2", "4", "1"],
+    "dim": ["0", "1"],
+    "flag": ["True", "False"],
+    "layout": _LAYOUTS,
+}
+
+
+def _tensor(test):
+    return lambda value: isinstance(value, torch.Tensor) and test(value)
+
+
+def _dense(dims):
+    return _tensor(lambda t: t.layout is torch.strided and t.dim() == dims)
+
+
+# For each kind of field, what a live variable must be to fill it.
+KINDS = {
+    **dict.fromkeys("ab", _tensor(lambda t: t.layout is not torch.strided and t.dim() == 2)),
+    **dict.fromkeys("xy", _dense(2)),
+    **dict.fromkeys("tu", _tensor(lambda t: t.dim() == 2)),
+    **dict.fromkeys("vw", _dense(1)),
+    "s": _dense(0),
+    "o": lambda value: isinstance(value, torch.optim.Optimizer),
+    "r": _tensor(lambda t: t.requires_grad and t.layout is torch.strided),
+    "q": _tensor(lambda t: t.requires_grad and t.layout is not torch.strided),
+    "g": _tensor(lambda t: t.requires_grad),
+    "of": _tensor(lambda t: t.requires_grad and t.is_leaf),
+    "learnt": _tensor(lambda t: t.is_leaf and t.grad is not None),
+    "free": _tensor(lambda t: not t.requires_grad),
+}
+_DIMS = {"x": 2, "y": 2, "v": 1, "w": 1, "s": 0}
+_CONSTRUCTIBLE = {*"abtu", *_DIMS}
+
+
+class Program(NamedTuple):
+    lines: list
+    states: list  # after each line: the twin's elements, in stock's layouts
+    refused: int = 0  # lines that were drawn, and that dense tensors take and stock does not
+
+
+def _agreed_state(dense, stock, line):
+    """Runs `line` in both worlds. Returns the state, or the name of the world that departed."""
+    try:
+        dense.run(line)
+        want = dense.state()
+    except Exception:
+        return "dense"
+    if not all(max(map(abs, r.elements), default=0) < _LARGEST for r in want.values()):
+        return "dense"
+    try:
+        stock.run(line)
+        got = stock.state()
+    except Exception:
+        return "stock"
+    if difference(got, want):
+        return "stock"
+    return {name: reading._replace(form=got[name].form) for name, reading in want.items()}
+
+
+def verified(lines):
+    """The program of these lines, if stock gets it right."""
+    dense, stock, states = World(dense=True), World(dense=False), []
+    for line in lines:
+        states.append(_agreed_state(dense, stock, line))
+        if isinstance(states[-1], str):
+            return None
+    return Program(lines, states)
+
+
+class _Writer:
+    def __init__(self, seed):
+        self.rng = rng = random.Random(seed)
+        self.dtype, self.form = rng.choice(inputs.DTYPES), rng.choice(inputs.FORMS)
+        self.learning = self.dtype != "int64" and rng.random() < 0.6
+        self.dense, self.stock = World(dense=True), World(dense=False)
+        self.lines, self.states, self.refused = [], [], 0
+        self.sources = {}  # for each variable, those that it was computed from
+
+    def _keep(self, line):
+        state = _agreed_state(self.dense, self.stock, line)
+        if not isinstance(state, str):
+            self.lines.append(line)
+            self.states.append(state)
+            return True
+        self.dense = World(True, self.lines)
+        if state == "stock":
+            self.refused += 1
+            self.stock = World(False, self.lines)
+        return False
+
+    def _fresh(self):
+        return f"t{len(self.lines)}"
+
+    def _construct(self, kind):
+        rng, name = self.rng, self._fresh()
+        learnable = self.learning and rng.random() < 0.55
+        if kind in _DIMS:
+            line = inputs.dense(rng, name, self.dtype, _DIMS[kind], learnable)
+        else:
+            form = self.form if rng.random() < 0.85 else rng.choice(inputs.FORMS)
+            line = inputs.sparse(rng, name, self.dtype, form, learnable)
+        self.sources[name] = {f"{name}_leaf", f"{name}_values"}
+        return name if self._keep(line) else None
+
+    def _live(self, kind):
+        variables = self.stock.variables
+        return [name for name in variables if name[0] != "_" and KINDS[kind](variables[name])]
+
+    def _operand(self, kind, taken):
+        """Recent variables are likelier, so that lines build on each other."""
+        names = self._live(kind)
+        if kind == "of":
+            names = [n for n in names if any(n in self.sources.get(t, ()) for t in taken)]
+        elif self.rng.random() < 0.8:
+            names = [name for name in names if name not in taken]
+        if kind in _CONSTRUCTIBLE and (not names or self.rng.random() < 0.05):
+            return self._construct(kind)
+        weights = [1.7**age for age in range(len(names))]
+        return self.rng.choices(names, weights)[0] if names else None
+
+    def attempt(self, step):
+        rng, fields = self.rng, re.findall(r"{(\w+)}", step.code)
+        kinds = [kind for kind in dict.fromkeys(map(str.lower, fields)) if kind in KINDS]
+        if not all(kind in _CONSTRUCTIBLE or self._live(kind) for kind in kinds):
+            return False
+        operands = {}
+        for kind in kinds:
+            operands[kind] = self._operand(kind, operands.values())
+            if operands[kind] is None:
+                return False
+        filled = {field: rng.choice(_LITERALS[field]) for field in fields if field in _LITERALS}
+        filled |= {**operands, "new": self._fresh()}
+        prefix, written = "", filled["new"]
+        for field in filter(str.isupper, fields):
+            written = operands[field.lower()]
+            tensor, route = self.stock.variables[written], rng.choice(["", "", "", ".data"])
+            if tensor.requires_grad and (tensor.is_leaf or "out=" in step.code):
+                route, prefix = rng.choice([".data", ".detach()", ""]), "with torch.no_grad(): "
+            filled[field] = written + route
+        code, twin = (
+            prefix + text.format(**filled) for text in (step.code, rng.choice(step.twins))
+        )
+        if not self._keep(Line(code, twin, step.code)):
+            return False
+        self.sources.setdefault(written, set()).update(
+            operands.values(), *(self.sources.get(name, ()) for name in operands.values())
+        )
+        return True
+
+    def write(self, steps, count, attempts):
+        drawn = self.rng.choices(steps, [step.weight for step in steps], k=attempts)
+        list(itertools.islice(filter(self.attempt, drawn), count))
+
+
+def generate(seed):
+    writer = _Writer(seed)
+    writer.write(STEPS, writer.rng.randint(3, 6), attempts=14)
+    if writer.learning:
+        writer.write(BACKWARD, 1, attempts=3)
+        writer.write(AFTER_BACKWARD, writer.rng.randint(0, 3), attempts=5)
+    return Program(writer.lines, writer.states, writer.refused)
