@@ -91,7 +91,8 @@ def source(program, failure):
         else:
             shape, dtype, requires_grad = want.facts
             body += [
-                f"assert ({name}.layout, {name}.requires_grad) == ({want.form[0]}, {requires_grad})",
+                f"assert {name}.layout is {want.form[0]}",
+                f"assert {name}.requires_grad is {requires_grad}",
                 *[f"assert {name}.sparse_dim() == {dims}" for dims in want.form[1:2]],
                 f"want = torch.tensor({want.elements}, dtype={dtype}).reshape({shape})",
                 f"torch.testing.assert_close({name}.detach().to_dense(), want)",
