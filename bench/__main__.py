@@ -17,10 +17,13 @@ from .results import Results
 from .timing import WrongResult
 
 _DEFAULT_FOLDER = Path("../shared/data")
+_GPU_FILTER = "/(power-law|uniform|stencil)$|^small"
 _NAMES = f"""
 A case is named ROW/VARIANT/MATRIX, as in csr-dense/width-64/stencil, or ROW/MATRIX.
 Rows: {", ".join(rows.ROWS)}.
 Matrices: power-law, uniform, stencil, pruned, tiny, and each file by its name.
+-k ^small chooses the small calls, and -k ^few the few entries, which have a dtype for a matrix.
+With --device cuda and neither -k nor a path, the filter is {_GPU_FILTER}.
 The other measurements are import and memory/{{{",".join(footprint.WORKLOADS)}}}.
 """
 
@@ -79,6 +82,8 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
         parser.error("--chart needs matplotlib; --json saves the figures for --load elsewhere")
     if args.device == "cuda" and not args.load and not torch.cuda.is_available():
         parser.error("--device cuda: PyTorch sees no GPU")
+    if args.device == "cuda" and not (args.filter.pattern or args.paths):
+        args.filter = re.compile(_GPU_FILTER)
     return args
 
 
@@ -130,6 +135,8 @@ def main(argv: list[str] | None = None) -> None:
             chart.draw(results, args.chart)
     except (BadInput, WrongResult) as error:
         sys.exit(f"error: {error}")
+    if results.failures:
+        sys.exit(f"error: we fail in {', '.join(results.failures)}")
 
 
 if __name__ == "__main__":

@@ -8,7 +8,12 @@ from torch import Tensor
 
 from .matrices import Matrix
 
-_TOLERANCES = {torch.float64: 1e-10, torch.float32: 2e-4, torch.bfloat16: 2**-7}
+_TOLERANCES = {
+    torch.float64: 1e-10,
+    torch.float32: 2e-4,
+    torch.bfloat16: 2**-7,
+    torch.float16: 2**-10,
+}
 _CHUNK = 1 << 18
 
 

@@ -15,11 +15,12 @@ import torch
 from torch import Tensor
 
 from examples import gcn
+from torchsparsefix._primitives import backends
 
 from . import answers
 from .matrices import Matrix, positive
 from .peers import Peers
-from .results import OURS, STOCK
+from .results import FORCED, OURS, STOCK
 from .timing import Case, Contender, patched
 
 WIDTH = 64
@@ -45,8 +46,20 @@ LIMITS = [
 _INT32, _REDUCE, _CONVERTED = "stock, int32", "stock, reduce", "stock, to CSR"
 
 
-def _both(call: Callable[[], Any]) -> list[Contender]:
+def both(call: Callable[[], Any]) -> list[Contender]:
     return [Contender(OURS, call, context=patched), Contender(STOCK, call)]
+
+
+def with_forced_route(case: Case) -> Case:
+    """Adds our contender once more, with our GPU kernels in place of the default routes."""
+    ours, *others = case.contenders
+
+    @contextlib.contextmanager
+    def context() -> Iterator[None]:
+        with ours.context(), backends.gpu_route("ours"):
+            yield
+
+    return replace(case, contenders=[ours, replace(ours, name=FORCED, context=context), *others])
 
 
 def _routes(a: Matrix, calls: dict[str, Callable[[], Any]]) -> list[Contender]:
@@ -68,7 +81,7 @@ def csr_product(a: Matrix, peers: Peers, width: int = WIDTH) -> Case:
     expected = answers.product(a, x)
     routes = _routes(a, {_INT32: lambda: narrow @ x, _REDUCE: lambda: _summed(narrow, x)})
     others = routes + peers.enter("product", expected, a, x)
-    return Case(_both(lambda: csr @ x) + others, expected, [csr, x])
+    return Case(both(lambda: csr @ x) + others, expected, [csr, x])
 
 
 @contextlib.contextmanager
@@ -98,7 +111,7 @@ def vector_product(a: Matrix, peers: Peers) -> Case:
         a, {_INT32: lambda: narrow @ x, _REDUCE: lambda: _summed(narrow, column)[:, 0]}
     )
     others = routes + peers.enter("product", expected, a, x)
-    return Case(_both(lambda: csr @ x) + others, expected, [csr, x])
+    return Case(both(lambda: csr @ x) + others, expected, [csr, x])
 
 
 def coo_product(a: Matrix, peers: Peers) -> Case:
@@ -109,7 +122,7 @@ def coo_product(a: Matrix, peers: Peers) -> Case:
         f"{_REDUCE} after to CSR": lambda: _summed(coo.to_sparse_csr(), x),
     }
     others = _routes(a, routes) + peers.enter("product", expected, a, x)
-    return Case(_both(lambda: coo @ x) + others, expected, [coo, x])
+    return Case(both(lambda: coo @ x) + others, expected, [coo, x])
 
 
 def transposed_product(a: Matrix, peers: Peers) -> Case:
@@ -117,7 +130,7 @@ def transposed_product(a: Matrix, peers: Peers) -> Case:
     expected = answers.product(a.transposed(), x)
     routes = _routes(a, {_INT32: lambda: narrow.t() @ x})
     others = routes + peers.enter("product", expected, a, x, True)
-    return Case(_both(lambda: csr.t() @ x) + others, expected, [csr, x])
+    return Case(both(lambda: csr.t() @ x) + others, expected, [csr, x])
 
 
 def _through_floats(a: Matrix, x: Tensor, finish: Callable[[Tensor], Tensor]) -> Case:
@@ -161,7 +174,7 @@ def gradients(a: Matrix, peers: Peers, layout: str) -> Case:
     expected = out.detach(), answers.entries(a.keys, to_values), to_x
 
     sparse, narrow = getattr(a, layout)(), a.csr(torch.int32)
-    ours, stock = _both(lambda: step(sparse))
+    ours, stock = both(lambda: step(sparse))
     routes: dict[str, Callable[[], Any]]
     if layout == "csr":
         routes = {
@@ -192,7 +205,7 @@ def elementwise(a: Matrix, peers: Peers, operation: str, layout: str) -> Case:
         shared = b.keys[nearest] == a.keys
         expected = answers.entries(a.keys, a.values * b.values[nearest] * shared)
     apply, left, right = getattr(operator, operation), getattr(a, layout)(), getattr(b, layout)()
-    contenders = _both(lambda: apply(left, right))
+    contenders = both(lambda: apply(left, right))
     if layout == "csr":
         narrow = a.csr(torch.int32), b.csr(torch.int32)
         contenders += _routes(a, {_INT32: lambda: apply(*narrow)})
@@ -208,7 +221,7 @@ def _read_coalesced(result: Tensor) -> Any:
 
 
 def _coalescing(sparse: Tensor, keys: Tensor) -> Case:
-    contenders = [replace(c, read=_read_coalesced) for c in _both(sparse.coalesce)]
+    contenders = [replace(c, read=_read_coalesced) for c in both(sparse.coalesce)]
     return Case(contenders, answers.entries(keys, sparse._values()), [sparse])
 
 
@@ -232,7 +245,7 @@ def to_dense(a: Matrix, peers: Peers, layout: str) -> Case:
     a = a.head(a.rows.new_full(a.shape[:1], a.shape[1]), MOST_DENSE_ELEMENTS)
     sparse = getattr(a, layout)()
     expected = a.values.new_zeros(a.shape).index_put_((a.rows, a.columns), a.values)
-    return Case(_both(sparse.to_dense) + peers.enter("to_dense", expected, a), expected, [sparse])
+    return Case(both(sparse.to_dense) + peers.enter("to_dense", expected, a), expected, [sparse])
 
 
 def sparse_product(a: Matrix, peers: Peers) -> Case:
@@ -251,7 +264,7 @@ def sparse_product(a: Matrix, peers: Peers) -> Case:
     expected = answers.entries(keys, a.values[first] * b.values[second])
 
     left, right, narrow = a.csr(), b.csr(), (a.csr(torch.int32), b.csr(torch.int32))
-    ours, *stock = _both(lambda: left @ right) + _routes(a, {_INT32: lambda: torch.mm(*narrow)})
+    ours, *stock = both(lambda: left @ right) + _routes(a, {_INT32: lambda: torch.mm(*narrow)})
     for contender in stock:
         contender.calls_per_turn = MOST_LEAKED_BYTES_PER_TURN / (8 * len(expected.keys) + 1)
     others = peers.enter("sparse_product", expected, a, b)
@@ -264,7 +277,7 @@ def unusual_product(
     """CSR @ dense against stock alone, with a dense operand of another width, dtype or storage."""
     x = change(_dense(a, width))
     csr = a.astype(x.dtype).csr()
-    return Case(_both(lambda: csr @ x), answers.product(a, x), [csr, x])
+    return Case(both(lambda: csr @ x), answers.product(a, x), [csr, x])
 
 
 def block_product(a: Matrix, peers: Peers) -> Case:
@@ -272,17 +285,17 @@ def block_product(a: Matrix, peers: Peers) -> Case:
     rows, columns = (size + -size % BLOCK for size in a.shape)
     a = replace(a, shape=(rows, columns))
     x, bsr = _dense(a), a.bsr(BLOCK)
-    return Case(_both(lambda: bsr @ x), answers.product(a, x), [bsr, x])
+    return Case(both(lambda: bsr @ x), answers.product(a, x), [bsr, x])
 
 
 def reversed_product(a: Matrix, peers: Peers) -> Case:
     x, csr = positive(WIDTH, a.shape[0], device=a.device), a.csr()
-    return Case(_both(lambda: x @ csr), answers.product(a.transposed(), x.T).T, [csr, x])
+    return Case(both(lambda: x @ csr), answers.product(a.transposed(), x.T).T, [csr, x])
 
 
 def dense_operation(a: Matrix, peers: Peers, apply: Callable[[Tensor], Tensor]) -> Case:
     x = positive(*a.shape, device=a.device)
-    return Case(_both(lambda: apply(x)), apply(x))
+    return Case(both(lambda: apply(x)), apply(x))
 
 
 def training_run(data: gcn.Dataset, epochs: int) -> Case:
@@ -291,4 +304,4 @@ def training_run(data: gcn.Dataset, epochs: int) -> Case:
     def losses() -> Tensor:
         return gcn.train(data, epochs).losses
 
-    return Case(_both(losses), losses(), tolerance=1e-2)
+    return Case(both(losses), losses(), tolerance=1e-2)

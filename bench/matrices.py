@@ -124,6 +124,28 @@ def generated(scale: float) -> dict[str, Callable[[], Matrix]]:
     }
 
 
+def scattered(rows: int, columns: int, entries: int) -> Matrix:
+    """Exactly so many entries, at random positions."""
+    keys = torch.empty(0, dtype=torch.int64)
+    while len(keys) < entries:
+        keys = torch.cat([keys, torch.randint(rows * columns, (entries - len(keys),))]).unique()
+    return Matrix.of(keys // columns, keys % columns, (rows, columns))
+
+
+def lookups(batch: int, table_rows: int) -> Matrix:
+    """One entry in each row."""
+    return Matrix.of(torch.arange(batch), torch.randint(table_rows, (batch,)), (batch, table_rows))
+
+
+# The inputs of the small calls. The third has pubmed's size, and stands in where that is not given.
+SMALL: dict[str, Callable[[], Matrix]] = {
+    "32x32": lambda: scattered(32, 32, 70),
+    "600x600": lambda: scattered(600, 600, 1300),
+    "pubmed-sized": lambda: scattered(19_717, 19_717, 88_651),
+    "batch-256": lambda: lookups(256, 50_000),
+}
+
+
 def tiny() -> Matrix:
     return uniform(16, 3)
 
@@ -149,7 +171,9 @@ def find(paths: Iterable[Path]) -> tuple[dict[str, Path], dict[str, tuple[Path, 
             name, dot, suffix = file.name.partition(".mtx")
             if path.is_dir() and name.endswith("_features"):
                 continue
-            if name in generated(1) or not matrices.setdefault(name, file).samefile(file):
+            if name in {*generated(1), *SMALL} or not matrices.setdefault(name, file).samefile(
+                file
+            ):
                 raise BadInput(f"two matrices are called {name}: rename {file}")
             features = file.with_name(f"{name}_features{dot}{suffix}")
             labels = file.with_name(f"{name}_labels.txt")

@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 OURS, STOCK, COPY = "ours", "stock", "copy"
+FORCED = "ours, forced"  # on a GPU: our kernels, whichever route the call takes by default
 TINY = "tiny"
 
 
@@ -31,11 +32,13 @@ class Timing:
     @property
     def best_rival(self) -> str | None:
         """The fastest of all other contenders, if stock is not the only one."""
-        rivals = [name for name in self.seconds if name not in (OURS, COPY)]
+        rivals = [name for name in self.seconds if name not in (OURS, FORCED, COPY)]
         return min(rivals, key=self.seconds.__getitem__) if set(rivals) - {STOCK} else None
 
-    def speedup(self, over: str | None) -> float | None:
-        return self.seconds[over] / self.seconds[OURS] if over in self.seconds else None
+    def speedup(self, over: str | None, of: str = OURS) -> float | None:
+        if over not in self.seconds or of not in self.seconds:
+            return None
+        return self.seconds[over] / self.seconds[of]
 
 
 class Usage(NamedTuple):
@@ -55,6 +58,7 @@ class Results:
     timings: list[Timing] = field(default_factory=list)
     growth: dict[str, list[Usage]] = field(default_factory=dict)  # a tenth of the size, then all
     imports: dict[str, float] = field(default_factory=dict)
+    failures: dict[str, str] = field(default_factory=dict)  # our own, by case, on a GPU
 
     def save(self, path: Path) -> None:
         record = asdict(self)
@@ -78,6 +82,7 @@ class Results:
         self.matrices |= other.matrices
         self.growth |= other.growth
         self.imports |= other.imports
+        self.failures |= other.failures
 
     @property
     def thread_counts(self) -> list[int]:

@@ -1,19 +1,21 @@
 """What is measured, and the speed-up that each row aims for."""
 
+import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from . import cases
+from . import cases, few, steps
 from .timing import Case
 
 MOST_OVERHEAD_SECONDS = 20e-6
 MOST_IMPORT_SECONDS = 0.3
 MOST_LEARNABLE_BYTES = 2.5e9
+FEW_TARGET = 0.7
 
 
 class Target(NamedTuple):
@@ -51,6 +53,15 @@ def _widths(build: Callable[..., Case]) -> dict[str, Callable[..., Case]]:
 
 def _elementwise(operation: str, layout: str) -> Callable[..., Case]:
     return partial(cases.elementwise, operation=operation, layout=layout)
+
+
+def _layouts(build: Callable[..., Case], suffix: str = "") -> dict[str, Callable[..., Case]]:
+    return {layout + suffix: partial(build, layout=layout) for layout in ("coo", "csr")}
+
+
+def _dtypes(form: str) -> dict[str, Callable[..., Case]]:
+    names = "float32", "float64", "bfloat16"
+    return {name: partial(steps.product, form=form, dtype=getattr(torch, name)) for name in names}
 
 
 def _changed(change: Callable[[Tensor], Tensor]) -> Callable[..., Case]:
@@ -110,10 +121,75 @@ OPERATIONS = [
     _row(
         "to-dense",
         "to_dense",
-        {name: partial(cases.to_dense, layout=name) for name in ("coo", "csr")},
+        _layouts(cases.to_dense),
         cpu=Target(1.5, 1.0),
     ),
     _row("csr-csr", "CSR @ CSR", cases.sparse_product, floor=0.5, cpu=Target(0.8, 0.7)),
+]
+# Every operation runs on a GPU too, with or without a target there.
+OPERATIONS = [replace(row, targets={"cuda": Target()} | row.targets) for row in OPERATIONS]
+
+# With the operations, these are the calls whose route on a GPU a measurement decides.
+ROUTES = [
+    _row(key, title, build, cuda=Target())
+    for key, title, build in (
+        ("route-csr", "CSR @ dense, by dtype", _dtypes("csr")),
+        ("route-coo", "COO @ dense, by dtype", _dtypes("coo")),
+        ("route-vector", "CSR @ vector, by dtype", _dtypes("vector")),
+        ("route-transposed", "CSR.t() @ dense, by dtype", _dtypes("transposed")),
+        ("route-reversed", "dense @ CSR, by dtype", _dtypes("reversed")),
+        (
+            "route-step",
+            "Forward and backward, constant matrix",
+            _layouts(steps.constant_step, "-sparse.mm")
+            | _layouts(partial(steps.constant_step, multiply=operator.matmul), "-matmul"),
+        ),
+        ("route-accumulate", "Sum of two embedding gradients", {"": steps.accumulation}),
+        (
+            "route-update",
+            "dense += sparse",
+            _layouts(steps.dense_update) | {"embedding": steps.table_update},
+        ),
+        ("route-scale", "sparse * 0.5", _layouts(steps.scaling)),
+        ("route-convert", "COO to CSR, and back", _layouts(steps.conversion)),
+    )
+]
+
+_SMALL_CALLS = {
+    **_layouts(lambda a, peers, layout: steps.product(a, peers, layout, torch.float32), "-product"),
+    "csr-vector": cases.vector_product,
+    **_layouts(partial(cases.elementwise, operation="add"), "-add"),
+    **_layouts(partial(cases.elementwise, operation="mul"), "-mul"),
+    **_layouts(steps.scaling, "-scaling"),
+    "coalesce": cases.coalesce,
+    **_layouts(steps.conversion, "-conversion"),
+    **_layouts(cases.to_dense, "-to-dense"),
+    **_layouts(steps.dense_update, "-into-dense"),
+    **_layouts(steps.constant_step, "-step"),
+}
+_OPTIMIZERS: dict[str, Callable[..., Case]] = {
+    name: partial(steps.embedding_step, optimizer=getattr(torch.optim, name))
+    for name in ("SGD", "SparseAdam")
+}
+
+
+def _small(key: str, title: str, builds: dict[str, Callable[..., Case]], target: float) -> Row:
+    """Only the geometric mean has a target."""
+    variants = {name: steps.against_stock(build) for name, build in builds.items()}
+    return _row(key, title, variants, floor=0, cpu=Target(target), cuda=Target())
+
+
+# By the name of the matrix that each runs on.
+SMALL = {
+    "32x32": _small("small-32", "32 x 32 with 70 entries", _SMALL_CALLS, 0.5),
+    "600x600": _small("small-600", "600 x 600 with 1,300 entries", _SMALL_CALLS, 1.3),
+    "pubmed": _small("small-scale", "`A * 0.5` on pubmed", _layouts(steps.scaling), 0.9),
+    "batch-256": _small("small-embedding", "A sparse embedding step, batch 256", _OPTIMIZERS, 1.0),
+}
+
+FEW = [
+    _row(key, f"`{title}`", _layouts(build), floor=FEW_TARGET, cpu=Target(FEW_TARGET))
+    for key, (title, build) in few.SPELLINGS.items()
 ]
 
 TRAINING = _row("gcn", "A whole GCN training run, COO", cases.training_run, cpu=Target(2))
@@ -141,4 +217,6 @@ DENSE = [
     ),
 ]
 
-ROWS = {row.key: row for row in (*OPERATIONS, TRAINING, *CLIFFS, *DENSE)}
+ROWS = {
+    row.key: row for row in (*OPERATIONS, *ROUTES, TRAINING, *CLIFFS, *DENSE, *SMALL.values(), *FEW)
+}

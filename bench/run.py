@@ -15,13 +15,15 @@ import torchsparsefix
 from examples import gcn
 from torchsparsefix._primitives import backends
 
-from . import footprint, matrices, rows
+from . import cases, few, footprint, matrices, rows
 from .peers import Peers
-from .results import STOCK, TINY, Results, Timing
+from .results import FORCED, STOCK, TINY, Results, Timing
 from .tables import threads_in_words, times
-from .timing import Case, Effort, measure
+from .timing import Case, Effort, WrongResult, measure
 
 _EFFORT = Effort(rounds=5, turn=0.012, budget=0.1)
+# For the few-entries cases, which are many, and for a GPU, where time is dear.
+_BRIEF_EFFORT = Effort(rounds=5, turn=0.004, budget=0.015, attempts=2)
 _QUICK_EFFORT = Effort(rounds=3, turn=0.003, budget=0, attempts=2)
 
 
@@ -69,7 +71,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     @lru_cache(maxsize=1)
     def matrix(name: str) -> matrices.Matrix:
         torch.manual_seed(0)
-        made = makers[name]()
+        made = (makers | matrices.SMALL)[name]()
         results.matrices[name] = [*made.shape, made.entries]
         return made.to(options.device)
 
@@ -82,17 +84,59 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
         data = gcn.load(*graphs[name]) if name in graphs else gcn.generate()
         return build(data, round(200 * options.share))
 
-    groups = [
-        (n, rows.OPERATIONS + (rows.DENSE if n == TINY else rows.CLIFFS), operation) for n in makers
+    @lru_cache(maxsize=1)
+    def few_operands(dtype: str) -> few.Operands:
+        torch.manual_seed(0)
+        return few.Operands.of(dtype, round(few.DENSE_BYTES * options.share))
+
+    def few_entries(build: Callable[..., Case], dtype: str) -> Case:
+        return build(few_operands(dtype))
+
+    others = rows.ROUTES + rows.CLIFFS
+    groups: list[tuple[str, list[rows.Row], Callable[..., Case]]] = [
+        (name, rows.OPERATIONS + (rows.DENSE if name == TINY else others), operation)
+        for name in makers
     ]
+    groups += [
+        (name if name in makers | matrices.SMALL else f"{name}-sized", [row], operation)
+        for name, row in rows.SMALL.items()
+    ]
+    groups += [(dtype, rows.FEW, few_entries) for dtype in few.DTYPES]
     groups += [(name, [rows.TRAINING], training) for name in graphs or ["generated"]]
     for threads in options.threads:
         for name, group, make in groups:
             for row in group:
                 for variant, build in row.variants.items():
                     timing = Timing(row.key, variant, name, threads)
+                    if row in rows.FEW and not few.exists(row.key, variant, name):
+                        continue
                     if options.device in row.targets and options.filter.search(timing.name):
                         yield timing, partial(make, build, name)
+
+
+def _measure(build: Callable[[], Case], timing: Timing, options: Options, results: Results) -> str:
+    """Records one case, and returns a line about it.
+
+    A GPU is hard to come by. So there a failure of ours is recorded, and the run goes on.
+    """
+    on_gpu = options.device == "cuda"
+    effort = _BRIEF_EFFORT if on_gpu or timing.matrix in few.DTYPES else _EFFORT
+    try:
+        case = cases.with_forced_route(build()) if on_gpu else build()
+        measure(case, timing, _QUICK_EFFORT if options.quick else effort, options.device)
+    except (WrongResult, RuntimeError) as error:
+        if not on_gpu:
+            raise
+        results.failures[timing.name] = str(error).strip().partition("\n")[0]
+        return f"FAILED: {results.failures[timing.name]}"
+    results.timings.append(timing)
+    rivals = dict.fromkeys(name for name in (STOCK, timing.best_rival) if name in timing.seconds)
+    notes = [f"{times(timing.speedup(name))} {name}" for name in rivals]
+    if forced := timing.speedup(STOCK, of=FORCED):
+        notes.append(f"forced {times(forced)} {STOCK}")
+    notes += [f"{name} {reason}" for name, reason in timing.excluded.items()]
+    notes += [f"{name} unsteady" for name in timing.unsteady]
+    return "; ".join(notes)
 
 
 def run(options: Options, results: Results) -> None:
@@ -107,22 +151,14 @@ def run(options: Options, results: Results) -> None:
     def say(text: str) -> None:
         print(f"{time.perf_counter() - start:4.0f} s  {text}", file=sys.stderr, flush=True)
 
-    effort = _QUICK_EFFORT if options.quick else _EFFORT
     with torchsparsefix.unpatched():
         for number, (timing, build) in enumerate(plan, 1):
             torch.set_num_threads(timing.threads)
             for peer in options.peers.members:
                 peer.set_threads(timing.threads)
-            measure(build(), timing, effort, options.device)
-            results.timings.append(timing)
-            rivals = dict.fromkeys(
-                name for name in (STOCK, timing.best_rival) if name in timing.seconds
-            )
-            notes = [f"{times(timing.speedup(name))} {name}" for name in rivals]
-            notes += [f"{name} {reason}" for name, reason in timing.excluded.items()]
-            notes += [f"{name} unsteady" for name in timing.unsteady]
+            notes = _measure(build, timing, options, results)
             where = f"{timing.name}, {threads_in_words(timing.threads)}"
-            say(f"{number:>3}/{len(plan)}  {where:<48}  {'; '.join(notes)}")
+            say(f"{number:>3}/{len(plan)}  {where:<48}  {notes}")
 
     if workloads and not footprint.can_measure(options.device):
         say("memory is skipped: this system cannot reset a process's peak resident size")

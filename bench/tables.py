@@ -2,10 +2,12 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 
-from . import cases, footprint, rows
-from .results import COPY, OURS, STOCK, Results, Timing, mean, speedups
+from . import cases, few, footprint, rows
+from .results import COPY, FORCED, OURS, STOCK, Results, Timing, mean, speedups
 from .rows import ROWS, Row
 from .timing import MOST_SPREAD
+
+_ROUTE_MARGIN = 1.1
 
 
 def threads_in_words(count: int) -> str:
@@ -77,6 +79,35 @@ def _summary(results: Results, threads: int, chosen: list[Row]) -> Iterator[list
             ]
 
 
+def _few(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in rows.FEW:
+        for layout in row.variants:
+            cells = {
+                timing.matrix: _against(timing.speedup(STOCK), row.floor) or "-"
+                for timing in results.of(row.key, threads)
+                if timing.variant == layout
+            }
+            if cells:
+                yield [row.title, layout.upper(), *(cells.get(dtype, "") for dtype in few.DTYPES)]
+
+
+def _routes(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads):
+            if FORCED in {*timing.seconds, *timing.excluded}:
+                stock, ours, forced = map(timing.seconds.get, (STOCK, OURS, FORCED))
+                fastest = min(filter(None, (stock, ours, forced)))
+                yield [
+                    row.title,
+                    _case(timing),
+                    _duration(stock) or "left out",
+                    _marked(_duration(ours), timing.seconds[OURS] > _ROUTE_MARGIN * fastest),
+                    _duration(forced) or "left out",
+                    times(timing.speedup(STOCK)),
+                    times(timing.speedup(STOCK, of=FORCED)),
+                ]
+
+
 def _speed(results: Results, threads: int) -> Iterator[str]:
     header = "Operation", "x stock", "Target", "x best peer or route", "Target"
     yield _section(
@@ -86,13 +117,34 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         "stock (0.5x for vector and sparse-sparse products). "
         "GB/s counts each input and output once.",
         (*header, "Worst case, x stock", "GB/s, ours / a copy"),
-        _summary(results, threads, [*rows.OPERATIONS, rows.TRAINING]),
+        _summary(results, threads, [*rows.OPERATIONS, *rows.ROUTES, rows.TRAINING]),
     )
     yield _section(
         f"Unusual operands on {threads_in_words(threads)}",
         "",
         ("Operation", "x stock", "Worst case, x stock", "GB/s, ours / a copy"),
         (line[:2] + line[-2:] for line in _summary(results, threads, rows.CLIFFS)),
+    )
+    yield _section(
+        f"Small calls on {threads_in_words(threads)}",
+        "Geometric means. The first two rows have products, add, mul, scaling, coalesce, "
+        "conversions, dense += sparse, and a forward and backward step.",
+        ("Work", "x stock", "Target", "Worst case, x stock"),
+        (line[:3] + line[-2:-1] for line in _summary(results, threads, [*rows.SMALL.values()])),
+    )
+    yield _section(
+        f"Few entries on {threads_in_words(threads)}",
+        f"Times stock's speed, for {few.ENTRIES} entries in `a` and {few.DENSE_BYTES >> 20} MiB "
+        f"in `x`. Every case has the target {rows.FEW_TARGET}x. A dash marks what stock lacks.",
+        ("Call", "Layout", *few.DTYPES),
+        _few(results, threads),
+    )
+    yield _section(
+        "Both routes",
+        "The default routes, and our kernels forced. Bold marks a default that is slower than the "
+        f"other route by a factor of over {_ROUTE_MARGIN}.",
+        ("Operation", "Case", "Stock", "Default", "Forced", "Default, x stock", "Forced, x stock"),
+        _routes(results, threads),
     )
 
 
@@ -150,6 +202,8 @@ def _exclusions(results: Results) -> list[tuple[str, str, str]]:
     found: dict[tuple[str, str], str] = {}
     for timing in results.timings:
         for name, reason in timing.excluded.items():
+            if ROWS[timing.row] in rows.FEW and reason.startswith("raises"):
+                continue  # their own table shows it
             found.setdefault((f"`{timing.name}`", name), reason)
     return [(case, name, reason) for (case, name), reason in found.items()]
 
@@ -157,6 +211,7 @@ def _exclusions(results: Results) -> list[tuple[str, str, str]]:
 def markdown(results: Results, details: bool = True) -> str:
     counts = results.thread_counts
     sections = [_section("Set-up", "", ("Item", "Value"), results.setup.items())]
+    sections.append(_section("Our failures", "", ("Case", "Why"), results.failures.items()))
     sections += (section for threads in counts for section in _speed(results, threads))
     sections += (
         _section(

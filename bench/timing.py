@@ -63,12 +63,16 @@ class Contender:
 
 @dataclass
 class Case:
-    """Ours is the first contender. `operands` are its inputs, which count as bytes moved."""
+    """Ours is the first contender. `operands` are its inputs, which count as bytes moved.
+
+    If the calls update something in place, `reset` brings it to the state that `expected` assumes.
+    """
 
     contenders: list[Contender]
     expected: Any
     operands: Sequence[Tensor] = field(default_factory=list)
     tolerance: float | None = None
+    reset: Callable[[], Any] = lambda: None
 
 
 def size_in_bytes(value: Tensor | Sequence[Tensor]) -> int:
@@ -146,6 +150,7 @@ def _check(case: Case, timing: Timing, device: str) -> Iterator[Contender]:
         if contender.skip:
             timing.excluded[contender.name] = f"skipped: {contender.skip}"
             continue
+        case.reset()
         try:
             with contender.context():
                 start = clock(device)

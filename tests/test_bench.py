@@ -1,17 +1,20 @@
 """The benchmark runs, compares results before it times them, and reports what it measured."""
 
+import contextlib
 import dataclasses
 import json
+import re
 import time
 
 import pytest
 import torch
 
 import torchsparsefix
-from bench import answers, cases, footprint, matrices, rows, tables, timing
+from bench import answers, cases, few, footprint, matrices, rows, run, tables, timing
 from bench.__main__ import main
 from bench.peers import Peers
-from bench.results import COPY, OURS, STOCK, Results, Timing
+from bench.results import COPY, FORCED, OURS, STOCK, Results, Timing
+from torchsparsefix._primitives import backends
 
 ONCE = timing.Effort(rounds=1, turn=0, budget=0, attempts=1)
 
@@ -50,6 +53,86 @@ def test_ours_stock_and_the_peers_agree_with_the_answer(row, peers, device):
             assert name.startswith(STOCK) and reason.startswith("raises"), (name, reason)
         assert {*record.seconds, *record.excluded} == {COPY, *(c.name for c in case.contenders)}
         assert record.bytes > 0
+
+
+def assert_stock_is_right_or_raises(record):
+    assert OURS in record.seconds
+    assert STOCK in record.seconds or record.excluded[STOCK].startswith("raises"), record.excluded
+
+
+@pytest.mark.parametrize("row", [*rows.ROUTES, *rows.SMALL.values()], ids=lambda row: row.key)
+def test_the_calls_of_a_training_step_agree_with_the_answer(row, device):
+    for variant, build in row.variants.items():
+        record = measure(build(oblong().to(device), Peers()), device)
+        if variant != "bfloat16":  # stock may round after every term
+            assert_stock_is_right_or_raises(record)
+
+
+@pytest.mark.parametrize("dtype", few.DTYPES)
+def test_few_entries_agree_with_the_answer(dtype):
+    operands = few.Operands.of(dtype, size=1 << 18)
+    for row in rows.FEW:
+        for layout, build in row.variants.items():
+            if few.exists(row.key, layout, dtype):
+                assert_stock_is_right_or_raises(measure(build(operands)))
+
+
+@pytest.fixture
+def route(monkeypatch):
+    """Stands in for the switch, and holds the routes that are forced at the moment."""
+    forced = []
+
+    @contextlib.contextmanager
+    def gpu_route(name):
+        forced.append(name)
+        try:
+            yield
+        finally:
+            forced.pop()
+
+    monkeypatch.setattr(backends, "gpu_route", gpu_route, raising=False)
+    return forced
+
+
+def test_only_the_forced_contender_runs_with_our_route_forced(route):
+    seen = set()
+
+    def call():
+        seen.add((torchsparsefix.is_patched(), *route))
+        return torch.zeros(1)
+
+    record = measure(cases.with_forced_route(timing.Case(cases.both(call), torch.zeros(1))))
+    assert seen == {(True,), (True, "ours"), (False,)}
+    assert set(record.seconds) == {OURS, FORCED, STOCK} and record.best_rival is None
+
+
+def test_a_gpu_run_has_both_routes_and_goes_on_after_a_failure_of_ours(route, monkeypatch):
+    """CPU tensors stand in for a GPU's."""
+    monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
+    monkeypatch.setattr(matrices.Matrix, "to", lambda matrix, device: matrix)
+    variants = rows.SMALL["32x32"].variants
+    wrong = timing.Case(cases.both(lambda: torch.ones(1)), torch.zeros(1))
+    monkeypatch.setitem(variants, "coo-add", lambda *_: wrong)
+    chosen = re.compile("small-32/(coo-add|coo-into-dense)")
+    results = Results({"device": "cuda"})
+    run.run(run.Options("cuda", [1], True, chosen, [], Peers(), 1), results)
+    assert list(results.failures) == ["small-32/coo-add/32x32"]
+    assert [set(record.seconds) for record in results.timings] == [{OURS, FORCED, STOCK}]
+    assert "## Our failures" in tables.markdown(results)
+
+
+def test_the_families_have_tables_with_their_misses_in_bold():
+    timings = [
+        Timing("few-mm", "coo", "float32", 1, {OURS: 2.0, STOCK: 1.0}),
+        Timing("few-mm", "coo", "float64", 1, {OURS: 1.0, STOCK: 0.8}),
+        Timing("few-mm", "coo", "bfloat16", 1, {OURS: 1.0}, {STOCK: "raises"}),
+        Timing("small-600", "coo-add", "600x600", 1, {OURS: 1.0, STOCK: 1.2}),
+        Timing("coo-add", "", "stencil", 1, {OURS: 4.0, FORCED: 2.0, STOCK: 4.0}),
+    ]
+    text = tables.markdown(Results({"device": "cpu"}, timings=timings))
+    assert "| `torch.mm(a, x)` | COO | **0.50x** | 0.80x | - |" in text
+    assert "| 600 x 600 with 1,300 entries | **1.20x** | 1.3 | 1.20x (600x600, coo add) |" in text
+    assert "| COO + COO | stencil | 4 s | **4 s** | 2 s | 1.00x | 2.00x |" in text
 
 
 def test_only_our_contender_runs_patched():
