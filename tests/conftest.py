@@ -2,6 +2,7 @@ import pytest
 import torch
 
 import torchsparsefix
+from torchsparsefix._primitives import backends
 
 from .primitives.settings import threads
 
@@ -10,7 +11,9 @@ DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    return request.param
+    """On a GPU, with our kernels. tests/cuda/test_whole_calls.py has the routes to stock's."""
+    with backends.gpu_route("ours"):
+        yield request.param
 
 
 @pytest.fixture(autouse=True)

@@ -13,7 +13,7 @@ CASES = [case for group in GROUPS for case in group.cases]
 
 @pytest.mark.parametrize("case", CASES, ids=lambda case: case.name)
 def test_known_fault_is_fixed(case, device):
-    case.body(device)
+    case.run(device)
 
 
 def test_cases_have_distinct_names_and_symptoms():

@@ -204,7 +204,7 @@ def nonzero_entries(rng, device):
 
 
 def unary(function, *arguments):
-    """A function that keeps zero at zero. `arguments` are tuples, from which each case takes one."""
+    """A function that keeps zero at zero. Each case takes one of the tuples of `arguments`."""
 
     def cases(rng, device):
         for a in singles(rng, device, SINGLE_SHAPES):

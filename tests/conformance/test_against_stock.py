@@ -50,8 +50,8 @@ def stock_layouts(cases):
     return lines
 
 
-PRODUCTS = "mm mv bmm addmm addmv sparse_addmm sparse_mm".split()
-OTHERS = "add sub mul to_dense coalesce to_sparse".split()
+PRODUCTS = ["mm", "mv", "bmm", "addmm", "addmv", "sparse_addmm", "sparse_mm"]
+OTHERS = ["add", "sub", "mul", "to_dense", "coalesce", "to_sparse"]
 
 
 @pytest.mark.filterwarnings("ignore:.*fork")

@@ -25,7 +25,18 @@ from ..samples import (
 from .grid import ROWS, grid, spellings_of
 
 # The others only spell these, so one instruction set is enough for them.
-WITH_KERNELS_OF_THEIR_OWN = "add mul to_dense coalesce mm mv addmm sparse_mm spmm sddmm".split()
+WITH_KERNELS_OF_THEIR_OWN = [
+    "add",
+    "mul",
+    "to_dense",
+    "coalesce",
+    "mm",
+    "mv",
+    "addmm",
+    "sparse_mm",
+    "spmm",
+    "sddmm",
+]
 
 
 def assert_values(case, got):

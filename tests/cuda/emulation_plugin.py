@@ -1,5 +1,6 @@
 """A pytest plugin that puts the emulated CUDA kernels in the place of the CPU ones."""
 
+import contextlib
 import os
 
 import torch
@@ -10,7 +11,7 @@ from torchsparsefix._primitives.schemas import SCHEMAS
 from .emulation import LIBRARY_VARIABLE
 
 
-def pytest_configure():
+def pytest_configure(config):
     torch.ops.load_library(os.environ[LIBRARY_VARIABLE])
     for name in SCHEMAS:
         table = torch._C._dispatch_dump(f"sparsefix::{name}").splitlines()
@@ -19,3 +20,7 @@ def pytest_configure():
     # The instruction sets of the CPU library would only repeat each test on the same kernels.
     only = [backends.current()]
     backends.available = lambda: ["reference", *only]
+    # Whole calls take the GPU's routes, on which stock's CPU kernels stand in for its CUDA ones.
+    routes = contextlib.ExitStack()
+    routes.enter_context(backends.emulated_gpu(None))
+    config.add_cleanup(routes.close)

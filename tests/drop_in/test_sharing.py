@@ -161,12 +161,13 @@ def test_arithmetic_that_changes_nothing_still_gives_values_of_its_own(layout, c
 
 
 @over("layout", COMPRESSED)
-def test_a_matrix_that_grows_leaves_the_shape_of_the_callers_values(layout):
+def test_a_matrix_that_grows_leaves_the_shape_of_the_callers_learnable_values(layout):
     corner = torch.zeros_like(dense())
     corner[2, 2] = 9
     original = sparse(layout)
-    given = original.values().clone()
+    given = original.values().clone().requires_grad_()
     a = build(layout, [array.clone() for array in indices_of(original)], given)
-    a += corner.to_sparse(layout=layout, blocksize=given.shape[1:] or None)
+    with torch.no_grad():
+        a += corner.to_sparse(layout=layout, blocksize=given.shape[1:] or None)
     assert_stands_for(a, dense() + corner)
     assert given.shape == original.values().shape

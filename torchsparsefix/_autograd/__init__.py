@@ -2,10 +2,10 @@
 
 | Module | Serves |
 |---|---|
-| `primitives`, `formulas` | A primitive on tracked values: one node, which saves what its formulas name |
+| `primitives`, `formulas` | A primitive on tracked values, which saves what its formulas name |
 | `tensors` | The step from a sparse tensor to its values and back, at both ends of an operator |
 | `stock_calls` | Constructors and conversions, which PyTorch runs and we differentiate |
-| `dense` | Dense results that are handed a sparse gradient; the warning of a huge dense one |
+| `dense` | Dense results that get a sparse gradient; the warning of a huge dense one |
 | `expanded` | A huge expanded factor, whose gradient is summed without being formed |
 | `leaves` | CSC, BSR and BSC leaves, whose gradient PyTorch cannot store |
 

@@ -14,7 +14,7 @@ _warned = threading.Event()
 
 
 def warn_of_dense_gradient(*arguments: Tensor, **options: Any) -> None:
-    """Warns once if PyTorch's formula will give a sparse factor, of the last two, a huge gradient."""
+    """Warns once if PyTorch's formula will give a sparse factor a huge gradient."""
     a, b = arguments[-2:]
     if not (a.requires_grad or b.requires_grad) or _warned.is_set() or not torch.is_grad_enabled():
         return

@@ -24,15 +24,23 @@ def let_leaf_accumulate(node: Any, add: Callable[[Tensor, Tensor], Tensor]) -> N
     if leaf is None or leaf.layout not in (CSC, BSR, BSC) or "sparsefix" in node.metadata:
         return
 
-    def accumulate(grads: tuple[Tensor | None]) -> tuple[None]:
-        (grad,) = grads
-        if grad is not None:
-            if leaf.grad is not None:
-                leaf.grad = add(leaf.grad, grad)
-            else:
-                leaf.grad = (grad if torch.is_grad_enabled() else grad.detach()).clone()
-            for hook in accumulation_hooks(leaf):
-                hook(leaf)
+    def accumulate(grads: tuple[Tensor | None]) -> tuple[Tensor | None]:
+        (grad,), earlier = grads, leaf.grad
+        if grad is None:
+            return grads
+        if grad.layout is torch.strided:  # from PyTorch's own formula, and it can store this
+            if earlier is not None and earlier.layout is not torch.strided:
+                leaf.grad = None
+                return (grad + earlier.to_dense(),)
+            return grads
+        if earlier is None:
+            leaf.grad = (grad if torch.is_grad_enabled() else grad.detach()).clone()
+        elif earlier.layout is torch.strided:
+            earlier.add_(grad.to_dense())
+        else:
+            leaf.grad = add(earlier, grad)
+        for hook in accumulation_hooks(leaf):
+            hook(leaf)
         return (None,)
 
     node.metadata["sparsefix"] = node.register_prehook(accumulate).id

@@ -24,6 +24,7 @@ from .._layouts.parts import (
     Unsupported,
     is_sparse,
 )
+from .._layouts.sampling import spread
 from .._layouts.tensors import compressed_arrays, take_apart
 from .._primitives import calls
 from .._torch.arrays import base_of, coo_indices, coo_values, is_expanded, is_shared, set_coalesced
@@ -41,7 +42,7 @@ class Destination:
         self.tensor = tensor
         self.is_shared: Sequence[bool] = ()
         if tensor.layout is COO:
-            self.is_shared = [is_shared(coo_values(tensor).detach())]
+            self.is_shared = [is_shared(x(tensor).detach()) for x in (coo_indices, coo_values)]
         elif tensor.layout is not torch.strided:
             self.is_shared = [is_shared(array) for array in compressed_arrays(tensor)]
 
@@ -54,8 +55,13 @@ class Destination:
         That lets ``grad.data.mul_(2)`` reach ``grad``. As in stock, a COO tensor leaves alone the
         values that a dense tensor shares.
         """
-        is_held = self.tensor.layout is COO and self.is_shared[0]
+        is_held = self.tensor.layout is COO and self.is_shared[1]
         return not (is_held or writes.overlaps_itself(values))
+
+    def release_indices(self, own: Parts) -> None:
+        """Stock's add and mul leave a COO destination with indices that nothing else can change."""
+        if own.layout is COO and self.is_shared[0]:
+            writes.replace_coo(self.tensor, own)
 
     def require_fit(self, operands: Sequence[object], shape: Shape, dtype: torch.dtype) -> None:
         """Refuses what dense PyTorch refuses of a destination."""
@@ -69,7 +75,8 @@ class Destination:
                 )
         if out.shape != shape and any(map(self.is_, operands)):
             raise RuntimeError(
-                f"output with shape {list(out.shape)} doesn't match the result's shape {list(shape)}"
+                f"output with shape {list(out.shape)} doesn't match "
+                f"the result's shape {list(shape)}"
             )
         if out.layout is torch.strided and is_expanded(out):
             raise RuntimeError(writes.OVERLAP)
@@ -104,6 +111,7 @@ class Destination:
         ):
             flag = step(set_coalesced, out, result.is_flagged)
             uninterrupted(step(own.values.copy_, result.values), flag)
+            self.release_indices(own.with_entries(result.pattern, own.values))
         else:
             writes.replace_coo(out, result)
 
@@ -114,7 +122,7 @@ class Destination:
             own = (own or take_apart(out, True)).validated() if out.shape == result.shape else None
         except RuntimeError:  # the destination of `out=` may hold anything
             own = None
-        values = own and _in_order_of(own, result)
+        values = own and _in_order_of(own, result, keeps_repeats=self.is_shared[1])
         if values is not None:
             return uninterrupted(*writes.values_steps(out, values))
         is_unsorted = own is not None and not calls.is_canonical(own.pattern)
@@ -164,14 +172,16 @@ def _in_format_of(out: Tensor, result: Parts) -> Parts:
     return padded(convert(result, target))
 
 
-def _in_order_of(own: Parts, result: Parts) -> Tensor | None:
+def _in_order_of(own: Parts, result: Parts, *, keeps_repeats: bool) -> Tensor | None:
     """The result's values in the order of `own`, if the two store the same positions."""
-    if own.values.shape != result.values.shape:
+    if own.values.shape[1:] != result.values.shape[1:]:
         return None
     if own.pattern.has_arrays_of(result.pattern):
         return result.values
-    if calls.is_canonical(own.pattern) or own.without_repeats() is not own:
+    if calls.is_canonical(own.pattern):
         return None
+    pattern, order, offsets = calls.sort(own.pattern)
     result = convert(result.canonical(), own.format)
-    positions = calls.locate(result.pattern, query=own.pattern)
-    return None if (positions < 0).any() else calls.gather(result.values, positions)
+    if not (pattern.has_arrays_of(result.pattern) and (keeps_repeats or result.count == own.count)):
+        return None
+    return spread(result.values, order, offsets)

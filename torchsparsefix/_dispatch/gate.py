@@ -5,6 +5,7 @@ whether autograd records, and names a bad argument after a failure. Nothing belo
 """
 
 import enum
+import threading
 from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
@@ -15,20 +16,27 @@ from .._autograd.dense import with_dense_gradient
 from .._autograd.tensors import link, wrap
 from .._layouts.diagnose import raise_if_invalid
 from .._layouts.parts import COO, SPARSE, Parts, Unsupported
-from .._layouts.tensors import take_apart
+from .._layouts.tensors import take_apart, with_own_pattern
 from .._primitives import calls
 from .._primitives.backends import is_gpu, prefers_stock
 from .._torch import state
 from .destinations import Destination
 from .promotion import Array, autocast_dtype, shared
 from .record import AUTOGRAD_KEYS, Function, Operator
-from .routes import ROUTES
+from .routes import routes_of
 
 Arguments = Sequence[Any]
 Options = dict[str, Any]
 
 _checks_invariants = torch.sparse.check_sparse_tensor_invariants.is_enabled
 _DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)
+
+
+class _Thread(threading.local):
+    is_in_stock = False  # on stock's route, whose kernels call the overrides in their turn
+
+
+_thread = _Thread()
 
 
 class Entry(enum.Enum):
@@ -106,7 +114,7 @@ class Gate:
         self.recorded = operator.recorded if entry is Entry.AUTOGRAD else None
         is_override = entry in (Entry.KERNEL, Entry.AUTOGRAD)
         self.advice = operator.advice if is_override and is_own else None
-        self.route = ROUTES.get(operator.name) if is_override and is_own else None
+        self.routes = routes_of(operator.name) if is_override and is_own else []
 
     def enter(self, stock: Callable[..., Any], args: Arguments, options: Options) -> Any:
         """Runs the call. `stock` takes the same arguments, and runs what we decline."""
@@ -125,16 +133,21 @@ class Gate:
             if self.declines and (not is_ours or _is_foreign(tensors)):
                 return stock(*args, **options)
         is_queued = bool(sparse) and is_gpu(sparse[0])
+        if is_queued and self.declines and _thread.is_in_stock:
+            return stock(*args, **options)
         checks = is_queued and (not self.declines or _checks_invariants())
         try:
             if is_queued and self._is_stocks(sparse, checks, args, options):
                 try:
+                    _thread.is_in_stock = True
                     return stock(*args, **options)
                 except RuntimeError as error:  # what stock lacks, it refuses before any work
                     if self.writes or isinstance(error, _DEVICE_ERRORS):
                         raise
+                finally:
+                    _thread.is_in_stock = False
             if is_tracked and self.recorded:
-                result = self.recorded(lambda: stock(*args, **options), *args, **options)
+                result = self.recorded(stock, *args, **options)
                 if result is not None:
                     return result
             if is_tracked or not self.records:
@@ -155,11 +168,10 @@ class Gate:
         self, sparse: list[Tensor], checks: bool, args: Arguments, options: Options
     ) -> bool:
         """Whether a call on a GPU keeps stock's route. A checked one must be canonical for it."""
-        route = self.route
-        if route is None or not prefers_stock(sparse[0], route.is_ours_faster):
-            return False
-        out = args[0] if self.writes == "self" else options.get("out")
-        if not route.serves(*args, **(options | {"out": out})):
+        device = sparse[0].get_device()
+        routes = [route for route in self.routes if prefers_stock(device, route.is_ours_first)]
+        options = options | {"out": args[0] if self.writes == "self" else options.get("out")}
+        if not any(route.serves(*args, **options) for route in routes):
             return False
         for tensor in sparse if checks else ():
             pattern = take_apart(tensor, True).pattern
@@ -170,7 +182,7 @@ class Gate:
                 return False
         return True
 
-    def _operand(self, value: Any, is_tracked: bool, checks: bool) -> Any:
+    def _operand(self, value: Any, is_tracked: bool, checks: bool, slot: int = -1) -> Any:
         if isinstance(value, Tensor):
             if value.layout not in SPARSE:
                 return value
@@ -183,6 +195,8 @@ class Gate:
                 return parts
             if self.operator.sorts and parts.layout is COO:
                 parts = parts.canonical()
+            if slot in self.operator.unsaved:
+                parts.pattern = with_own_pattern(parts).pattern
             return link(value, parts)
         if isinstance(value, list | tuple) and _tensors(value):
             return [self._operand(item, is_tracked, checks) for item in value]
@@ -192,7 +206,7 @@ class Gate:
         destination = None
         if self.writes:  # before any view of its arrays exists
             destination = Destination(args[0] if self.writes == "self" else options["out"])
-        operands = [self._operand(x, is_tracked, checks) for x in args]
+        operands = [self._operand(x, is_tracked, checks, slot) for slot, x in enumerate(args)]
         if options:
             options = {
                 name: self._operand(x, is_tracked, checks)

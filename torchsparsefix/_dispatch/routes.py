@@ -19,10 +19,16 @@ from .._torch.state import is_autocasting, is_tracked
 
 
 class Route(NamedTuple):
+    operators: str  # their names
     serves: Callable[..., bool]  # takes the call's arguments, and `out`: its destination or None
     calls: str
     source: str
-    is_ours_faster: bool = False  # by a measurement on a GPU
+    # Why our library goes first where there is one. Without it, stock's route stays.
+    ours_first: str = ""
+
+    @property
+    def is_ours_first(self) -> bool:
+        return bool(self.ours_first)
 
 
 def _is_dense(tensor: Tensor) -> bool:
@@ -105,7 +111,7 @@ def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
         is_whole = _is_dense(a) and a.is_contiguous() and (out is None or out is a)
         return is_stored_well and is_whole and _sums_accurately(b) and b.dtype is not torch.bool
     if a.layout is not COO or b.layout is not COO:
-        return out is None and a.dtype in BLAS_DTYPES and _is_matrix(a, CSR) and _is_matrix(b, CSR)
+        return False
     return (
         not (a.is_coalesced() and b.is_coalesced())
         and a.dtype is not torch.bool
@@ -113,6 +119,11 @@ def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
         and (out is None or out is a)
         and entry_count(a) + entry_count(b) <= math.prod(a.shape[: a.sparse_dim()])
     )
+
+
+def _csr_sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
+    is_csr = all(is_sparse(x) and _is_matrix(x, CSR) for x in (a, b))
+    return is_csr and out is None and a.dtype is b.dtype and a.dtype in BLAS_DTYPES
 
 
 def _scaling(a: Any, b: Any, *, out: Tensor | None) -> bool:
@@ -128,35 +139,56 @@ def _to_dense(a: Tensor, dtype: Any = None, masked_grad: Any = None, *, out: Non
     return dtype is None and not is_tracked(a) and _is_matrix(a, CSR, CSC)
 
 
+def _sums_in_float32(a: Tensor) -> bool:
+    return a.dtype in (torch.float32, torch.complex64) and not a.is_coalesced()
+
+
 def _coalesce(a: Tensor, *, out: None) -> bool:
-    return a.layout is COO and (a.is_coalesced() or _is_packed(a))
+    return a.layout is COO and (a.is_coalesced() or _is_packed(a)) and not _sums_in_float32(a)
+
+
+def _float32_coalesce(a: Tensor, *, out: None) -> bool:
+    return a.layout is COO and _is_packed(a) and _sums_in_float32(a)
 
 
 def _conversion(a: Tensor, *args: Any, **options: Any) -> bool:
     return not is_tracked(a) and _is_matrix(a, COO, CSR, CSC, BSR)
 
 
-_PRODUCTS = "cuda/SparseBlasImpl.cpp and cuda/SparseCUDATensorMath.cu, which call cuSPARSE"
+_COO_MATH, _CSR_MATH = "cuda/SparseCUDATensorMath.cu", "cuda/SparseCsrTensorMath.cu"
+_BLAS = f"cuda/SparseBlasImpl.cpp, {_COO_MATH}"
+_CONVERSIONS = "to_sparse to_sparse_dims to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc"
 
-# By operator, or by several that share a row.
-_TABLE = {
-    "mm mv sparse_sparse_matmul": Route(_product, "Products of floating-point matrices", _PRODUCTS),
-    "addmm addmv": Route(_added_product, "Those added to a dense tensor", _PRODUCTS),
-    "sparse_mm": Route(_sparse_mm, "torch.sparse.mm of a constant matrix", _PRODUCTS),
-    "sparse_addmm": Route(_sparse_addmm, "torch.sparse.addmm of a constant matrix", _PRODUCTS),
-    "bmm": Route(_batch_product, "bmm of COO and dense", "cuda/SparseCUDATensorMath.cu"),
-    "add sub": Route(
+ROUTES = [
+    Route("mm mv sparse_sparse_matmul", _product, "Products of floating-point matrices", _BLAS),
+    Route("addmm addmv", _added_product, "Such a product, added to a dense tensor", _BLAS),
+    Route("sparse_mm", _sparse_mm, "torch.sparse.mm with a constant matrix", _BLAS),
+    Route("sparse_addmm", _sparse_addmm, "torch.sparse.addmm with a constant matrix", _BLAS),
+    Route("bmm", _batch_product, "bmm of COO and dense", _COO_MATH),
+    Route(
+        "add sub",
         _sum,
-        "Dense + sparse, CSR + CSR, and sums of uncoalesced COO",
-        "cuda/SparseCUDATensorMath.cu and cuda/SparseCsrTensorMath.cu",
+        "Dense + COO or CSR, and sums of uncoalesced COO",
+        f"{_COO_MATH}, {_CSR_MATH}",
     ),
-    "mul": Route(
-        _scaling, "Scaling, and COO * dense", "SparseTensorMath.cpp and SparseCsrTensorMath.cpp"
+    Route(
+        "add", _csr_sum, "CSR + CSR", _BLAS, "cuSPARSE's sum needs sorted columns without repeats"
     ),
-    "to_dense": Route(_to_dense, "to_dense", "../TensorConversions.cpp"),
-    "coalesce coalesce_kernel": Route(_coalesce, "coalesce of COO", "cuda/SparseCUDATensor.cu"),
-    "to_sparse to_sparse_dims to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc": Route(
-        _conversion, "Conversions of matrices", "../TensorConversions.cpp"
+    Route(
+        "mul", _scaling, "Scaling, and COO * dense", "SparseTensorMath.cpp, SparseCsrTensorMath.cpp"
     ),
-}
-ROUTES = {name: route for names, route in _TABLE.items() for name in names.split()}
+    Route("to_dense", _to_dense, "to_dense of COO, CSR and CSC", "../TensorConversions.cpp"),
+    Route("coalesce coalesce_kernel", _coalesce, "coalesce of COO", "cuda/SparseCUDATensor.cu"),
+    Route(
+        "coalesce coalesce_kernel",
+        _float32_coalesce,
+        "coalesce of float32 COO",
+        "cuda/SparseCUDAApplyUtils.cuh",
+        "stock sums in float32, which drifts over many repeats",
+    ),
+    Route(_CONVERSIONS, _conversion, "Conversions between layouts", "../TensorConversions.cpp"),
+]
+
+
+def routes_of(operator: str) -> list[Route]:
+    return [route for route in ROUTES if operator in route.operators.split()]

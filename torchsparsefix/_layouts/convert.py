@@ -60,7 +60,7 @@ def _with_index_dtype(parts: Parts, dtype: torch.dtype) -> Parts:
 
 
 def _pointers(sorted_rows: Tensor, count: int) -> Tensor:
-    """Compresses the rows. PyTorch's kernel ignores strides and checks nothing, so they are valid."""
+    """Compresses the rows. They must be valid, since PyTorch's kernel checks nothing."""
     return compress_rows(sorted_rows.contiguous(), count)
 
 

@@ -43,3 +43,9 @@ def sample_sparse(source: Parts, parts: Parts) -> Tensor:
     if not is_gpu(parts.values) and source.pattern.has_arrays_of(parts.pattern):
         return source.values.clone()
     return calls.sample(source.pattern, source.values, query=parts.pattern)
+
+
+def spread(values: Tensor, order: Tensor, offsets: Tensor) -> Tensor:
+    """Undoes a sort: the first of each run of repeats takes its value, and the others are zeros."""
+    zeros = values.new_zeros(order.shape[0], *values.shape[1:])
+    return zeros.index_copy_(0, order[offsets[:-1]], values)

@@ -32,7 +32,7 @@ class Batches:
         return regroup(broadcast(b, self.b_shape), [self.b_inner, self.cols])
 
     def right_dense(self, b: Tensor) -> Tensor:
-        """With the dimensions that make the inner one first, and those that make the columns last."""
+        """Permuted so that the dimensions which make up the inner one come first."""
         return b[(None,) * (len(self.shape) - b.dim())].permute(self.rows + self.cols)
 
     def _sizes(self, dims: list[int]) -> list[int]:

@@ -1,5 +1,7 @@
 """From one form to another: constructors, layouts, `to_dense` and `coalesce`."""
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -30,11 +32,11 @@ from .._layouts.parts import (
 from .._layouts.tensors import put_together, take_apart
 from .._primitives import calls
 from .._primitives.backends import is_gpu
-from .._primitives.pattern import packed_copy
+from .._primitives.pattern import COALESCED, packed_copy
 from .._torch.arrays import coalesce_unmasked
 from .._torch.state import is_tracked
 
-Stock = Callable[[], Tensor]
+Stock = Callable[..., Tensor]
 
 _ALL_KEYS = AUTOGRAD_KEYS + SPARSE_KEYS
 
@@ -133,9 +135,13 @@ def _to_layout(
     if a.layout is layout or dense_dim is not None or malformed:
         raise Unsupported
     target = Format(layout, tuple(blocksize or ()), a.dense_dim, a.pattern.indices.dtype)
-    parts = convert(
-        a.coalesced() if a.layout is COO and not a.is_flagged else a.canonical(), target
-    )
+    if a.layout is COO:
+        a = a.canonical() if a.is_flagged else a.coalesced()
+    elif a.layout is CSR:  # whose COO form is flagged
+        a = a.canonical()
+    parts = convert(a, target)
+    if layout is COO and a.layout is not CSR and a.count <= math.prod(a.batch):
+        parts.pattern.facts |= COALESCED  # one entry or block at most in each matrix
     if layout is not COO:
         parts = padded(parts.canonical())
         if parts.pattern.indices.stride() != (1,):
@@ -160,7 +166,8 @@ def _to_compressed(layout: torch.layout) -> Callable[..., Tensor]:
 
 
 def _recorded_conversion(stock: Stock, a: Tensor, *args: Any, **options: Any) -> Tensor:
-    return converted(a, stock) if a.dtype in DTYPES else stock()
+    conversion = functools.partial(stock, a, *args, **options)
+    return converted(a, conversion) if a.dtype in DTYPES else conversion()
 
 
 def _declare_conversion(
@@ -192,7 +199,11 @@ for _layout in (CSR, CSC, BSR, BSC):
 def _constructor(slot: int) -> Callable[..., Tensor]:
     def recorded(stock: Stock, *args: Any, **options: Any) -> Tensor:
         values = args[slot]
-        return construct(values, stock) if values.dtype in DTYPES else stock()
+        if values.dtype not in DTYPES:
+            return stock(*args, **options)
+        # A compressed tensor holds the very tensor that it is given, and resizes it in place.
+        given = (*args[:slot], values.detach(), *args[slot + 1 :])
+        return construct(values, lambda: stock(*given, **options))
 
     return recorded
 

@@ -18,10 +18,14 @@ from .._primitives.backends import is_gpu
 from .._torch.arrays import set_coalesced
 from .._torch.state import is_in_backward
 
+# Their sums of repeats change only by rounding if the repeats are promoted first.
+_WIDE = (torch.int64, torch.float32, torch.float64, torch.complex64)
+
 
 def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
     """Keeps the entries in their order, unless a dense factor enlarges the tensor."""
-    parts = a.to(dtype)
+    is_linear = a.dtype in _WIDE and (dtype.is_floating_point or dtype.is_complex)
+    parts = a.with_values(a.values.to(dtype)) if is_linear and dtype is not a.dtype else a.to(dtype)
     if isinstance(factor, Tensor) and factor.dim():
         shape = broadcast_shapes(a.shape, factor.shape)
         if shape != a.shape:
@@ -42,6 +46,7 @@ def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype)
     if not is_gpu(a.values) and not a.validated().is_flagged and a.layout is COO:
         set_coalesced(out.tensor, False)
     a.values.mul_(b.clone() if isinstance(b, Tensor) else b)
+    out.release_indices(a)
     return True
 
 

@@ -94,6 +94,7 @@ declare(
     "sparse_addmm",
     added_mm,
     aten=["_sparse_addmm"],
+    unsaved=(0, 2),
     title="`torch.sparse.addmm`",
     **_OURS_TO_DIFFERENTIATE,
 )
@@ -125,6 +126,7 @@ _REDUCED = 'bool and integers for "mean"; complex for "amax" and "amin"'
 @operator(
     "sparse_mm",
     aten=["_sparse_mm", "_sparse_mm.reduce"],
+    unsaved=(1,),
     title="`torch.sparse.mm`, with `reduce`",
     refuses=_REDUCED,
     **_OURS_TO_DIFFERENTIATE | {"autocast": _is_lowered_by_stock},

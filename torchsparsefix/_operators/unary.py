@@ -10,7 +10,7 @@ from .._dispatch.destinations import Destination
 from .._dispatch.record import declare
 from .._dispatch.writes import overlaps_itself
 from .._layouts.parts import COO, Parts
-from .._layouts.sampling import sample_dense, sample_sparse
+from .._layouts.sampling import sample_dense, sample_sparse, spread
 from .._primitives import calls
 
 OnValues = Callable[..., Tensor]
@@ -30,10 +30,7 @@ def _mapped(function: OnValues) -> Callable[..., Parts]:
 
 
 def _mapped_in_place(function: OnValues) -> Callable[..., bool]:
-    """Writes into the values, so that ``grad.data.clamp_()`` reaches ``grad``.
-
-    The first of each run of repeats takes the result, and the others become zeros.
-    """
+    """Writes into the values, so that ``grad.data.clamp_()`` reaches ``grad``."""
 
     def into(out: Destination, a: Parts, *args: Any) -> bool:
         if not out.is_(a) or overlaps_itself(a.values) or (a.layout is not COO and a.batch):
@@ -43,7 +40,7 @@ def _mapped_in_place(function: OnValues) -> Callable[..., bool]:
         else:
             _, order, offsets = calls.sort(a.pattern)
             sums = function(calls.segment_sum(a.values, order, offsets), *args)
-            values = sums.new_zeros(a.values.shape).index_copy_(0, order[offsets[:-1]], sums)
+            values = spread(sums, order, offsets)
         out.require_fit((a,), a.shape, values.dtype)
         a.values.copy_(values)
         return True

@@ -16,6 +16,7 @@ import torch
 from torch import Tensor
 
 from .._torch.library import Library, quickest
+from .._torch.state import without_autograd
 from . import reference, vendor
 from .schemas import LIBRARY, SCHEMAS
 
@@ -96,7 +97,8 @@ def _kernel(name: str) -> Callable[..., Any]:
             return native(*args)
         fault = gpu_fault(indices.get_device())
         if stock and (fault or (name in vendor.PREFERRED and may_use_stock())):
-            result = stock(*args)
+            with without_autograd():
+                result = stock(*args)
             if result is not None:
                 return result
         if fault:
@@ -116,11 +118,15 @@ def may_use_stock() -> bool:
     return _Gpu.route != "ours" and not torch.are_deterministic_algorithms_enabled()
 
 
-def prefers_stock(tensor: Tensor, is_ours_faster: bool) -> bool:
-    """Whether a call on a GPU that stock gets right should be left to it."""
-    return may_use_stock() and not (
-        is_ours_faster and _Gpu.route == "default" and gpu_fault(tensor.get_device()) is None
-    )
+def prefers_stock(device: int, is_ours_first: bool) -> bool:
+    """Whether a call on a GPU that stock serves should be left to it."""
+    takes_ours = is_ours_first and _Gpu.route == "default" and gpu_fault(device) is None
+    return may_use_stock() and not takes_ours
+
+
+def cuda_absence() -> str | None:
+    """Why our CUDA library is not loaded, or None if it is."""
+    return _Gpu.absence if _Gpu.library is None else None
 
 
 def _load_cuda() -> None:
@@ -216,6 +222,12 @@ def gpu_route(route: str) -> Iterator[None]:
         _Gpu.route = before
 
 
-def emulate_gpu(fault: str | None) -> None:
-    """Sends CPU tensors along the GPU's routes, with the library or, given a `fault`, without."""
-    _Gpu.is_emulated, _Gpu.faults[-1] = True, fault
+@contextlib.contextmanager
+def emulated_gpu(fault: str | None) -> Iterator[None]:
+    """Sends CPU tensors along the GPU's routes, with our library or, given a `fault`, without."""
+    before = _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned
+    _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned = True, _Gpu.faults | {-1: fault}, False
+    try:
+        yield
+    finally:
+        _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned = before

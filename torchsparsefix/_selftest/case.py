@@ -22,6 +22,13 @@ class Case(NamedTuple):
     right: str
     unsafe: bool = False  # where it fails, it may have written out of bounds
     has_stock: bool = True
+    is_invalid: bool = False  # its input, which a GPU trusts unless PyTorch's checks are on
+
+    def run(self, device: str) -> None:
+        if not self.is_invalid or device == "cpu":
+            return self.body(device)
+        with torch.sparse.check_sparse_tensor_invariants():
+            self.body(device)
 
     @property
     def name(self) -> str:
@@ -31,13 +38,13 @@ class Case(NamedTuple):
 class Group:
     """The cases of one kind of fault. Calling it gives a decorator that adds one."""
 
-    def __init__(self, title: str) -> None:
-        self.title = title
+    def __init__(self, title: str, **options: bool) -> None:
+        self.title, self.options = title, options
         self.cases: list[Case] = []
 
     def __call__(self, symptom: str, right: str, **options: bool) -> Callable[[Body], Body]:
         def add(body: Body) -> Body:
-            self.cases.append(Case(body, symptom, right, **options))
+            self.cases.append(Case(body, symptom, right, **self.options, **options))
             return body
 
         return add

@@ -34,7 +34,7 @@ class WorkerError(RuntimeError):
 
 def _attempt(case: Case, device: str) -> Outcome:
     try:
-        case.body(device)
+        case.run(device)
     except Exception as error:
         text = " ".join(str(error).split())[:200]
         if isinstance(error, AssertionError):

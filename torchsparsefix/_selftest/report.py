@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 
+from .._dispatch.routes import ROUTES
 from .._primitives import backends
 from .._version import __version__
 from .case import Group
@@ -17,9 +18,19 @@ Report = dict[str, Any]
 _SIDES = ("stock", "patched")
 
 
-def _environment(device: str) -> dict[str, str | None]:
-    kind, cpu = torch.device(device).type, backends.current()
-    is_native = cpu != "reference" if kind == "cpu" else backends.is_native(kind)
+def _environment(device: str) -> Report:
+    kind, cpu, index = (
+        torch.device(device).type,
+        backends.current(),
+        torch.device(device).index or 0,
+    )
+    fault = backends.gpu_fault(index) if kind == "cuda" else backends.cuda_absence()
+    is_native = cpu != "reference" if kind == "cpu" else fault is None
+    routes = {route.calls: "ours" for route in ROUTES}
+    if kind == "cuda":
+        routes |= {
+            x.calls: "stock" for x in ROUTES if backends.prefers_stock(index, x.is_ours_first)
+        }
     return {
         "torchsparsefix": __version__,
         "torch": str(torch.__version__),
@@ -28,6 +39,8 @@ def _environment(device: str) -> dict[str, str | None]:
         "hardware": torch.cuda.get_device_name(device) if kind == "cuda" else platform.machine(),
         "backend": "native" if is_native else "reference",
         "instruction_set": cpu if is_native and kind == "cpu" else None,
+        "libraries": {"cpu": "loaded", "cuda": f"not used, because {fault}" if fault else "loaded"},
+        "routes": routes,
     }
 
 
@@ -50,6 +63,15 @@ def build(
     return {**_environment(device), "passed": passed, "cases": rows}
 
 
+def _routes(routes: dict[str, str]) -> list[str]:
+    if "stock" not in routes.values():
+        return ["Every patched call takes our kernels"]
+    return [
+        *(f"  {side:5}  {calls}" for calls, side in routes.items()),
+        "  ours   Every other call",
+    ]
+
+
 def as_text(report: Report) -> str:
     rows = report["cases"]
     width = max(len(row["symptom"]) for row in rows) + 2
@@ -59,6 +81,8 @@ def as_text(report: Report) -> str:
     lines = [
         "torchsparsefix {torchsparsefix}, torch {torch}, Python {python}".format(**report),
         f"device {report['device']} ({report['hardware']}), {backend}",
+        *(f"{name.upper()} library {state}" for name, state in report["libraries"].items()),
+        *_routes(report["routes"]),
         "",
         f"{'Known fault':{width}}  stock  patched",
     ]

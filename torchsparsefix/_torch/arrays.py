@@ -46,6 +46,6 @@ def is_expanded(dense: Tensor) -> bool:
 
 
 def is_shared(array: Tensor) -> bool:
-    """Whether a dense tensor or NumPy uses a sparse tensor's array. `array` is our one view of it."""
+    """Whether a dense tensor or NumPy uses a sparse tensor's array, given our one view of it."""
     storage = array.untyped_storage()
     return _use_count(_storage_handle(storage)) > _PRIVATE_USE_COUNT or not storage.resizable()

@@ -24,6 +24,7 @@ _AUTOGRAD, _VIEWS, _PYTHON, _AUTOCAST_CPU, _AUTOCAST_CUDA = (
         "AutocastCUDA",
     )
 )
+_OTHER, _NESTED = (find(f"_C.DispatchKey.Autograd{name}") for name in ("Other", "NestedTensor"))
 _TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
 _is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
@@ -36,7 +37,9 @@ _accumulation_hooks = find("Tensor._post_accumulate_grad_hooks")
 find("autograd.forward_ad._current_level")
 
 # Contexts in which calls skip those layers. Autograd's are most of the cost of a small call.
-without_autograd = functools.partial(_exclude, _KeySet(_AUTOGRAD).add(_VIEWS))
+without_autograd = functools.partial(
+    _exclude, _KeySet(_AUTOGRAD).add(_VIEWS).add(_OTHER).add(_NESTED)
+)
 without_autocast = functools.partial(_exclude, _KeySet(_AUTOCAST_CPU).add(_AUTOCAST_CUDA))
 
 is_below_autograd = functools.partial(find("_C._dispatch_tls_is_dispatch_key_excluded"), _AUTOGRAD)

@@ -4,7 +4,7 @@ import torch
 
 from ..case import Group, coo, csr, matrices, refused, same, tensor
 
-fault = Group("Bad input")
+fault = Group("Bad input", is_invalid=True)
 
 _NAMED = "An error that names the index and its bound"
 

@@ -1,0 +1,125 @@
+"""The routes that a GPU takes, followed by CPU tensors. Stock's CPU kernels stand in for CUDA's."""
+
+import types
+
+import pytest
+import torch
+
+from torchsparsefix._dispatch.record import OPERATORS
+from torchsparsefix._dispatch.routes import ROUTES
+from torchsparsefix._primitives import backends
+
+from ..conformance.grid import grid
+from ..conformance.test_grid import assert_values
+from ..samples import Sample, assert_equal
+from ..test_patching import primitives_run_by
+from .waits import CALLS, NEVER_WAIT, Operands
+
+pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="MKL plays cuSPARSE")
+
+
+@pytest.fixture
+def without_the_library():
+    with backends.emulated_gpu("it is switched off"):
+        yield
+
+
+@pytest.fixture
+def with_the_library():
+    with backends.emulated_gpu(None):
+        yield
+
+
+def test_every_route_is_for_declared_operators():
+    assert {name for route in ROUTES for name in route.operators.split()} <= OPERATORS.keys()
+
+
+@pytest.mark.filterwarnings("error:torchsparsefix runs without")
+@pytest.mark.parametrize("name", CALLS)
+def test_no_call_that_stock_serves_reaches_the_reference(name, without_the_library):
+    assert_equal(CALLS[name](Operands("cpu")), CALLS[name](Operands("cpu", sparse=False)))
+
+
+@pytest.mark.filterwarnings("error:torchsparsefix runs without")
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_learnable_edges_train_on_stocks_kernels(layout, without_the_library):
+    weights, x = torch.tensor([1.0, 2.0, 3.0], requires_grad=True), torch.tensor([[1.0], [10.0]])
+    if layout is torch.sparse_coo:
+        a = torch.sparse_coo_tensor([[1, 0, 1], [0, 1, 0]], weights, (2, 2))
+    else:
+        a = torch.sparse_csr_tensor([0, 1, 3], [0, 1, 0], weights, (2, 2))
+    torch.sparse.mm(a, x.requires_grad_()).sum().backward()
+    assert (weights.grad.tolist(), x.grad.tolist()) == ([1, 10, 1], [[4], [2]])
+
+
+def test_what_stock_lacks_takes_the_reference_with_one_warning(without_the_library):
+    a = torch.eye(3, dtype=torch.bool).to_sparse_csr()
+    with pytest.warns(UserWarning, match="because it is switched off") as caught:
+        for _ in range(2):
+            assert (a @ torch.tensor([True, False, True])).tolist() == [True, False, True]
+    assert len(caught) == 1
+
+
+@pytest.mark.filterwarnings("ignore:torchsparsefix runs without")
+@pytest.mark.parametrize("name", ["add", "mul", "to_dense", "coalesce", "spmm", "sddmm"])
+def test_pytorchs_kernels_serve_ops_rightly(name, without_the_library):
+    checked = 0
+    for spelling, case in grid(name, "vendor", "cpu", ["direct"]):
+        is_exact_in_stock = all(
+            x.dense.itemsize >= 4 for x in case.operands if isinstance(x, Sample)
+        )
+        if not isinstance(case.want, str) and is_exact_in_stock:
+            assert_values(case, spelling.call(*case.arguments, **case.options))
+            checked += 1
+    assert checked > 50
+
+
+@pytest.mark.parametrize("name", NEVER_WAIT)
+def test_a_call_that_stock_gets_right_keeps_its_kernels(name, with_the_library):
+    operands = Operands("cpu")
+    ours = primitives_run_by(lambda: NEVER_WAIT[name](operands))
+    assert ours <= ({"_check", "_gather"} if name == "coo * row" else set())
+
+
+def deterministically(call):
+    torch.use_deterministic_algorithms(True)
+    try:
+        return call()
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize(
+    "switch", [backends.gpu_route("ours"), None], ids=["forced", "deterministic"]
+)
+def test_a_switch_forces_our_kernels(switch, with_the_library):
+    a, x = torch.eye(3).to_sparse_csr(), torch.ones(3, 2)
+    call = switch(lambda: a @ x) if switch else lambda: deterministically(lambda: a @ x)
+    assert primitives_run_by(call) == {"_spmm"}
+
+
+def test_an_uncoalesced_sum_concatenates_if_either_operand_is_uncoalesced(with_the_library):
+    loose = torch.sparse_coo_tensor([[7] * 9], [1.0] * 9, (20,))
+    one = torch.sparse_coo_tensor([[3]], [1.0], (20,)).coalesce()
+    for route in ("default", "ours"):
+        with backends.gpu_route(route):
+            assert (one + loose)._nnz() == 10
+            assert (loose + loose + loose)._nnz() == 1  # 27 would be more than its positions
+
+
+def test_a_library_that_does_not_load_is_left_out(tmp_path, monkeypatch):
+    (tmp_path / "_cuda.abi3.so").write_text("not a library")
+    monkeypatch.setattr(backends, "_PACKAGE", tmp_path)
+    monkeypatch.delenv("TORCHSPARSEFIX_CUDA", raising=False)
+    for name, value in {"library": None, "absence": "", "faults": {}}.items():
+        monkeypatch.setattr(backends._Gpu, name, value)
+    backends._load_cuda()
+    assert "does not load" in backends.gpu_fault(0)
+
+
+def test_a_library_without_a_kernel_for_the_device_is_left_out(monkeypatch):
+    library = types.SimpleNamespace(sparsefix_cuda_probe=lambda device: 209 * device)
+    monkeypatch.setattr(backends._Gpu, "library", library)
+    monkeypatch.setattr(backends._Gpu, "faults", {})
+    assert backends.gpu_fault(0) is None
+    assert "no kernel for this GPU (CUDA error 209)" in backends.gpu_fault(1)
