@@ -1,8 +1,12 @@
 """The switch on a PyTorch that cannot be patched, so that the program goes on with stock."""
 
 import contextlib
+from collections.abc import Iterator
 
-unpatched = contextlib.contextmanager(lambda: (yield))
+
+@contextlib.contextmanager
+def unpatched() -> Iterator[None]:
+    yield
 
 
 def is_patched() -> bool:

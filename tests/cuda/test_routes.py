@@ -100,11 +100,12 @@ def test_a_switch_forces_our_kernels(switch, with_the_library):
 
 def test_an_uncoalesced_sum_concatenates_if_either_operand_is_uncoalesced(with_the_library):
     loose = torch.sparse_coo_tensor([[7] * 9], [1.0] * 9, (20,))
+    crowded = torch.sparse_coo_tensor([[7] * 11], [1.0] * 11, (20,))
     one = torch.sparse_coo_tensor([[3]], [1.0], (20,)).coalesce()
     for route in ("default", "ours"):
         with backends.gpu_route(route):
             assert (one + loose)._nnz() == 10
-            assert (loose + loose + loose)._nnz() == 1  # 27 would be more than its positions
+            assert (crowded + crowded)._nnz() == 1  # 22 would be more than its positions
 
 
 def test_a_library_that_does_not_load_is_left_out(tmp_path, monkeypatch):

@@ -19,6 +19,14 @@ class Failure(NamedTuple):
     variable: str | None = None
 
 
+def _is_form_open(name, line, reading):
+    """Two results of zeros whose layout in stock is chance, and that it cannot form otherwise.
+
+    They are a product with an empty matrix, and a second derivative that is dense instead of masked.
+    """
+    return not any(reading.elements) and ("sparse.mm" in line.code or name.endswith(".grad"))
+
+
 def failure_of(program):
     """How a program departs from its states in this process, or None."""
     world = World(dense=False)
@@ -34,7 +42,7 @@ def failure_of(program):
         if found := difference(got, want):
             return Failure(number, found[1], found[0])
         for name, reading in want.items():
-            if got[name].form != reading.form:
+            if got[name].form != reading.form and not _is_form_open(name, line, reading):
                 return Failure(number, f"is stored as {got[name].form}, not {reading.form}", name)
     return None
 

@@ -55,6 +55,12 @@ class Program(NamedTuple):
     refused: int = 0  # lines that were drawn, and that dense tensors take and stock does not
 
 
+def _strided_counts(world):
+    """Compressed tensors on strided values. Stock resizes those over the memory in between."""
+    tensors = [x for x in world.variables.values() if KINDS["a"](x) and not x.is_sparse]
+    return [(x, x._nnz()) for x in tensors if not x.detach().values().is_contiguous()]
+
+
 def _agreed_state(dense, stock, line):
     """Runs `line` in both worlds. Returns the state, or the name of the world that departed."""
     try:
@@ -64,12 +70,15 @@ def _agreed_state(dense, stock, line):
         return "dense"
     if not all(max(map(abs, r.elements), default=0) < _LARGEST for r in want.values()):
         return "dense"
+    strided = _strided_counts(stock)
     try:
         stock.run(line)
         got = stock.state()
     except Exception:
         return "stock"
-    if difference(got, want):
+    if difference(got, want) or any(tensor._nnz() != count for tensor, count in strided):
+        return "stock"
+    if re.search(r"add\((t\d+), \1, out=", line.code):  # here alone it gives `out` new arrays
         return "stock"
     return {name: reading._replace(form=got[name].form) for name, reading in want.items()}
 

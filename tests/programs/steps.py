@@ -121,7 +121,12 @@ ARRAYS = [
     let("like({a}, values({a} * {k}).detach())", "{a}.detach() * {k}"),
     let("like({a}, values({a} / {k}).detach())", "{a}.detach() / {k}", weight=0.5),
     let("like({a}, values({a} * {s}).detach())", "({a} * {s}).detach()", weight=0.5),
-    let("like({a}, values({a} * {s}.to_sparse()).detach())", "({a} * {s}).detach()", weight=0.5),
+    # Stock multiplies by uninitialised memory when a 0-dimensional tensor stores nothing.
+    let(
+        "like({a}, values({a} * ({s}.abs() + 1).to_sparse()).detach())",
+        "({a} * ({s}.abs() + 1)).detach()",
+        weight=0.5,
+    ),
     let("like({a}, values(-{a}).detach())", "-{a}.detach()", weight=0.5),
     let("like({a}, values({a}.relu()).detach())", "{a}.detach().relu()", weight=0.5),
     let("like({a}, values({a} + empty({a})).detach())", "{a}.detach().clone()", weight=0.5),

@@ -46,7 +46,9 @@ class _Scattered(Wrapper):
         return self._summed(set())
 
     @classmethod
-    def __torch_dispatch__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, func: Any, types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
         if (
             func in (_SUM.default, _SUM.dim_IntList)
             and not kwargs

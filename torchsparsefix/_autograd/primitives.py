@@ -51,7 +51,8 @@ class _Primitive(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
-        plan, found = ctx.plan, {}
+        plan = ctx.plan
+        found: dict[str, Tensor | None] = {}
         if grad is not None:
             known = dict(zip(plan.saved, ctx.saved_tensors, strict=True), **ctx.known)
             known["grad"] = grad if grad.layout is torch.strided else grad.to_dense()

@@ -122,7 +122,7 @@ class Destination:
             own = (own or take_apart(out, True)).validated() if out.shape == result.shape else None
         except RuntimeError:  # the destination of `out=` may hold anything
             own = None
-        values = own and _in_order_of(own, result, keeps_repeats=self.is_shared[1])
+        values = None if own is None else _in_order_of(own, result, keeps_repeats=self.is_shared[1])
         if values is not None:
             return uninterrupted(*writes.values_steps(out, values))
         is_unsorted = own is not None and not calls.is_canonical(own.pattern)

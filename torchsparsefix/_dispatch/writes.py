@@ -80,7 +80,7 @@ def values_steps(out: Tensor, values: Tensor) -> list[Step]:
 
 
 def _end(array: Tensor, count: int) -> int:
-    return (array.storage_offset() + count) * array.itemsize
+    return (int(array.storage_offset()) + count) * array.itemsize
 
 
 def _require_room(old: Tensor, new: Tensor) -> None:
@@ -116,15 +116,18 @@ def pattern_steps(
 ) -> list[Step]:
     """Gives a compressed tensor another pattern and values. Every allocation comes first.
 
-    It keeps its arrays, unless that would overwrite a neighbour's memory or reorder columns that
-    another tensor uses. `is_shared` says which of its arrays another does use.
+    It keeps its arrays, unless they are empty, or that would overwrite a neighbour's memory or
+    reorder columns that another tensor uses.
+    `is_shared` says which of its arrays another does use.
     """
     old, new = compressed_arrays(out), compressed_arrays(result)
-    _require_writable(old, 0)
-    for before, after in zip(old, new, strict=True):
-        _require_room(before, after)
+    is_empty = old[1].numel() == 0  # one empty array often stands in several tensors
+    if not is_empty:
+        _require_writable(old, 0)
+        for before, after in zip(old, new, strict=True):
+            _require_room(before, after)
     spread = map(_spreads, old, new)
-    if (is_unsorted and is_shared[1]) or any(map(bool.__and__, spread, is_shared)):
+    if is_empty or (is_unsorted and is_shared[1]) or any(map(bool.__and__, spread, is_shared)):
         stock = _ADD_OUT[out.device.type]
         own = result.clone()
         return [

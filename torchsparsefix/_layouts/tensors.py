@@ -62,7 +62,7 @@ def take_apart(tensor: Tensor, may_wait: bool = False) -> Parts:
     if pointers.dtype is not indices.dtype and {pointers.dtype, indices.dtype} == _INDEX_DTYPES:
         pointers, indices = pointers.long(), indices.long()
     if len(shape) == 2 and values.dim() == 1 and values.shape == indices.shape:
-        grid = shape if layout is CSR else shape[::-1]  # the commonest case by far
+        grid: Shape = shape if layout is CSR else shape[::-1]  # the commonest case by far
         if layout not in BLOCKED:
             return Parts(layout, shape, Pattern(pointers, indices, grid), values, tensor)
     grid = compressed_grid(layout, shape, indices, values)

@@ -146,7 +146,8 @@ def _to_layout(
         parts = padded(parts.canonical())
         if parts.pattern.indices.stride() != (1,):
             parts = parts.with_entries(calls.copy(parts.pattern), parts.values)
-    return put_together(parts)
+    # A compressed tensor holds the very tensor that it is given, and resizes it in place.
+    return put_together(parts.with_values(parts.values.detach()))
 
 
 def _to_coo(a: Parts, sparse_dim: int) -> Tensor:

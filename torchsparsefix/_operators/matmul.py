@@ -181,6 +181,7 @@ def _accumulate(
     out: Tensor, c: Tensor | None, a: Array, b: Array, beta: Number, alpha: Number
 ) -> None:
     """``out = beta * c + alpha * a @ b``, where `_shape_if_few` says so."""
+    sparse: Array
     if isinstance(a, Parts):
         target, sparse, dense, transpose = out, a, b, a.layout is CSC
     else:

@@ -27,11 +27,11 @@ def coordinates(pointers: Tensor | None, indices: Tensor) -> Tensor:
 
 def ravel(coords: Any, shape: Sequence[int], dims: Sequence[int] | None = None) -> Tensor:
     """Row-major positions within `dims`, by default all. They fit int64, as torch's shapes do."""
-    first, *rest = (range(len(shape)) if dims is None else dims) or [None]
-    if first is None:
+    dims = range(len(shape)) if dims is None else dims
+    if not dims:
         return coords.new_zeros(coords.shape[1])
-    keys = coords[first]
-    for dim in rest:
+    keys = coords[dims[0]]
+    for dim in dims[1:]:
         keys = torch.add(coords[dim], keys, alpha=shape[dim])
     return keys
 
