@@ -31,7 +31,7 @@ def with_the_library():
 
 
 def test_every_route_is_for_declared_operators():
-    assert {name for route in ROUTES for name in route.operators.split()} <= OPERATORS.keys()
+    assert {name for route in ROUTES for name in route.operators.split()} <= {*OPERATORS, "unary"}
 
 
 @pytest.mark.filterwarnings("error:torchsparsefix runs without")

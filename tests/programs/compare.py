@@ -22,7 +22,7 @@ class Failure(NamedTuple):
 def _is_form_open(name, line, reading):
     """Two results of zeros whose layout in stock is chance, and that it cannot form otherwise.
 
-    They are a product with an empty matrix, and a second derivative that is dense instead of masked.
+    They are a product with an empty matrix, and a second derivative that stock leaves dense.
     """
     return not any(reading.elements) and ("sparse.mm" in line.code or name.endswith(".grad"))
 

@@ -114,7 +114,7 @@ class Gate:
         self.recorded = operator.recorded if entry is Entry.AUTOGRAD else None
         is_override = entry in (Entry.KERNEL, Entry.AUTOGRAD)
         self.advice = operator.advice if is_override and is_own else None
-        self.routes = routes_of(operator.name) if is_override and is_own else []
+        self.routes = routes_of(operator.family or operator.name) if is_override else []
 
     def enter(self, stock: Callable[..., Any], args: Arguments, options: Options) -> Any:
         """Runs the call. `stock` takes the same arguments, and runs what we decline."""

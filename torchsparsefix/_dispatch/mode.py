@@ -54,7 +54,7 @@ def _enter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         options = {
             name: coefficient(x) if name in ("alpha", "beta") else from_numpy(x)
             for name, x in kwargs.items()
-            if name != "out" or x is not None
+            if not (name in ("out", "inplace") and (x is None or x is False))
         }
         bound = signature.bind(*map(from_numpy, args), **options)
     except TypeError:  # `out=`, or a legacy signature

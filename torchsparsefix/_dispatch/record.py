@@ -58,6 +58,9 @@ class Operator:
     # Whether it makes a sparse tensor from dense ones, and so has no sparse operand.
     creates: bool = False
 
+    # The name that the GPU's table of routes knows it by, if not its own.
+    family: str = ""
+
     # For the manual: what it is called there, and the dtypes that it refuses.
     title: str = ""
     refuses: str = ""

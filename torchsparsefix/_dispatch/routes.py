@@ -127,6 +127,8 @@ def _csr_sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
 
 
 def _scaling(a: Any, b: Any, *, out: Tensor | None) -> bool:
+    if isinstance(b, list):  # the `view` of a gradient, which stock lacks
+        return False
     a, b = (a, b) if is_sparse(a) else (b, a)
     if out is not None or is_sparse(b) or torch.result_type(a, b) is not a.dtype:
         return False
@@ -149,6 +151,15 @@ def _coalesce(a: Tensor, *, out: None) -> bool:
 
 def _float32_coalesce(a: Tensor, *, out: None) -> bool:
     return a.layout is COO and _is_packed(a) and _sums_in_float32(a)
+
+
+def _unary(a: Tensor, *others: Any, out: Tensor | None) -> bool:
+    """The function itself, or its derivative's kernel, which pairs two tensors' values."""
+    tensors = [a, *(x for x in others if isinstance(x, Tensor))]
+    is_alike = all(
+        is_sparse(x) and x.layout is a.layout and entry_count(x) == entry_count(a) for x in tensors
+    )
+    return is_alike and (out is None or a.layout is not COO or a.is_coalesced())
 
 
 def _conversion(a: Tensor, *args: Any, **options: Any) -> bool:
@@ -185,6 +196,12 @@ ROUTES = [
         "coalesce of float32 COO",
         "cuda/SparseCUDAApplyUtils.cuh",
         "stock sums in float32, which drifts over many repeats",
+    ),
+    Route(
+        "unary",
+        _unary,
+        "Unary functions that stock has",
+        "SparseUnaryOps.cpp, SparseCsrTensorMath.cpp",
     ),
     Route(_CONVERSIONS, _conversion, "Conversions between layouts", "../TensorConversions.cpp"),
 ]

@@ -36,13 +36,11 @@ def _mapped_in_place(function: OnValues) -> Callable[..., bool]:
         if not out.is_(a) or overlaps_itself(a.values) or (a.layout is not COO and a.batch):
             return False
         if calls.is_canonical(a.pattern):
-            values = function(a.values, *args)
+            function(a.values, *args)
         else:
             _, order, offsets = calls.sort(a.pattern)
             sums = function(calls.segment_sum(a.values, order, offsets), *args)
-            values = spread(sums, order, offsets)
-        out.require_fit((a,), a.shape, values.dtype)
-        a.values.copy_(values)
+            a.values.copy_(spread(sums, order, offsets))
         return True
 
     return into
@@ -62,28 +60,52 @@ def _mapped_gradient(kernel: OnValues) -> Callable[..., Parts]:
     return apply
 
 
-def unary(name: str, function: OnValues, *, backward: str | None = None, **fields: Any) -> None:
-    """Declares `function` of the values, with the ATen kernel of its derivative formula."""
-    gradient = {backward: _mapped_gradient(getattr(torch.ops.aten, backward))} if backward else {}
-    declare(name, _mapped(function), into=_mapped_in_place(function), gradient=gradient, **fields)
+def unary(
+    name: str,
+    function: OnValues,
+    function_: OnValues,
+    *,
+    backward: str | None = None,
+    is_in_stock: bool = False,
+    **fields: Any,
+) -> None:
+    """Declares `function` of the values, and `function_`, which works in place.
+
+    `backward` names the ATen kernel of its derivative formula.
+    """
+    declare(
+        name,
+        _mapped(function),
+        into=_mapped_in_place(function_),
+        gradient={backward: _mapped_gradient(getattr(torch.ops.aten, backward))}
+        if backward
+        else {},
+        family="unary" * is_in_stock,
+        **fields,
+    )
 
 
-def _clamp(values: Tensor, low: float | None = None, high: float | None = None) -> Tensor:
-    if torch.zeros((), dtype=values.dtype, device="cpu").clamp(low, high) != 0:
-        raise RuntimeError(f"clamping to [{low}, {high}] would change a sparse tensor's zeros")
-    return values.clamp(low, high)
+def _sparing_zeros(clamp: OnValues) -> OnValues:
+    def checked(values: Tensor, *bounds: float | None) -> Tensor:
+        if clamp(torch.zeros((), dtype=values.dtype, device="cpu"), *bounds) != 0:
+            raise RuntimeError(f"clamping to {bounds} would change a sparse tensor's zeros")
+        return clamp(values, *bounds)
+
+    return checked
 
 
 unary(
     "clamp",
-    _clamp,
+    _sparing_zeros(Tensor.clamp),
+    _sparing_zeros(Tensor.clamp_),
     in_place=["clamp_", "clamp_min_"],
     title="`clamp_` and `clamp_min_`, to a range that holds 0",
     refuses="complex",
 )
 unary(
     "clamp_max",
-    lambda values, high: _clamp(values, None, high),
+    _sparing_zeros(Tensor.clamp_max),
+    _sparing_zeros(Tensor.clamp_max_),
     in_place=["clamp_max_"],
     title="`clamp_max_`, to a range that holds 0",
     refuses="complex",
