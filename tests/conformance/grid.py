@@ -28,6 +28,7 @@ ROWS = {
     "mul": [cases.elementwise_products, lambda a, b: a * b],
     "clamp": [cases.unary(torch.clamp, (-1,), (0,), (0, 2))],
     "clamp_max": [cases.unary(torch.clamp_max, (0,), (2,))],
+    "relu": [cases.unary(torch.relu)],
     "vector_norm": [cases.norms],
     "to_dense": [cases.dense_forms, torch.Tensor.to_dense],
     "coalesce": [cases.coalesced_forms(), torch.Tensor.coalesce],

@@ -110,3 +110,15 @@ unary(
     title="`clamp_max_`, to a range that holds 0",
     refuses="complex",
 )
+unary(
+    "relu",
+    torch.relu,
+    torch.relu_,
+    aten=["relu"],
+    in_place=["relu_"],
+    mode=["relu"],
+    backward="threshold_backward",
+    is_in_stock=True,
+    title="`relu`",
+    refuses="bool, complex",
+)
