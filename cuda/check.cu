@@ -2,10 +2,10 @@
 //
 // A descent is an entry that does not come after the one before it. A compressed pattern counts the
 // descents of its columns and takes away those at the start of a row, so no entry looks for its
-// row.
+// row. Coordinates measure a row from its first entry, by a search that doubles its stride.
 
 #include "lanes.cuh"
-#include "steps.cuh"
+#include "patterns.cuh"
 
 namespace sparsefix::gpu {
 namespace {
@@ -14,6 +14,9 @@ namespace {
 struct Findings {
   unsigned long long invalid, descents, longest;
 };
+
+// Stands for the longest row of coordinates whose rows are out of order.
+constexpr unsigned long long kUnmeasured = ~0ull;
 
 __device__ Findings join(Findings a, Findings b) {
   return {a.invalid | b.invalid, a.descents + b.descents,
@@ -57,6 +60,15 @@ __global__ void __launch_bounds__(kBlock)
   report(own, out);
 }
 
+// The number of entries from `first` on that share its row, in O(log length).
+__device__ int64_t row_length(Indices rows, int64_t count, int64_t first) {
+  const int64_t row = rows[first];
+  int64_t reach = 1;
+  while (first + reach < count && rows[first + reach] == row) reach *= 2;
+  const int64_t end = first + reach < count ? first + reach : count;
+  return lower_bound(rows, first + reach / 2 + 1, end, row + 1) - first;
+}
+
 __global__ void __launch_bounds__(kBlock)
     inspect_coordinates(const int64_t* indices, Sizes sizes, int64_t count, Findings* out) {
   Findings own = {};
@@ -70,6 +82,9 @@ __global__ void __launch_bounds__(kBlock)
       tied &= index == before;
     }
     own.descents += descent || tied;
+    if (sizes.dims == 0 || own.invalid || (e > 0 && indices[e - 1] == indices[e])) continue;
+    const bool ordered = e == 0 || indices[e - 1] < indices[e];
+    own = join(own, {0, 0, ordered ? row_length({indices, true}, count, e) : kUnmeasured});
   }
   report(own, out);
 }
@@ -126,33 +141,58 @@ void queue_inspection(const Device& device, const Pattern& pattern, Findings* ou
   fail("the indices changed while they were being read");
 }
 
-Tensor check(OptionalTensor pointers, Tensor indices, Shape shape) {
+Facts inspect(const Device& device, const Pattern& pattern) {
+  const Tensor scratch = device.scratch<Findings>(1);
+  Findings* out = mutable_data<Findings>(scratch);
+  device.fill_bytes(out, 0, sizeof(Findings));
+  queue_inspection(device, pattern, out);
+  const Findings found = device.read(out);
+  if (found.invalid) explain(device, pattern);
+  const bool measured = pattern.dims() > 0 && found.longest != kUnmeasured;
+  return Facts::found(found.descents == 0, measured ? static_cast<int64_t>(found.longest) : -1);
+}
+
+int64_t check(OptionalTensor pointers, Tensor indices, Shape shape, bool wait) {
   const Pattern pattern(pointers, indices, shape);
   const Device device(pattern.indices);
-  const Tensor out = device.array({}, dtype_code<bool>());
-  device.fill_bytes(mutable_data<void>(out), inspect(device, pattern).canonical, 1);
-  return out;
+  if (wait) return inspect(device, pattern).bits;
+  verify(device, pattern, Order::any);
+  return Facts::kValid;
+}
+
+std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices, Shape shape) {
+  const Pattern pattern(pointers, indices, shape);
+  const Device device(pattern.indices);
+  const Arrays out = copy_pattern(device, pattern, Order::any);
+  return {out.pointers, out.indices, Facts::kValid};
 }
 
 }  // namespace
 
-std::vector<Verdict> inspect(const Device& device, const std::vector<const Pattern*>& patterns) {
-  const int64_t count = patterns.size();
-  const Tensor scratch = device.scratch<Findings>(count);
-  Findings* out = mutable_data<Findings>(scratch);
-  device.fill_bytes(out, 0, byte_size(scratch));
-  for (int64_t i = 0; i < count; ++i) queue_inspection(device, *patterns[i], out + i);
-  const std::vector<Findings> findings = device.read(out, count);
-  std::vector<Verdict> verdicts;
-  for (int64_t i = 0; i < count; ++i) {
-    const Pattern& pattern = *patterns[i];
-    if (findings[i].invalid) explain(device, pattern);
-    const auto longest = static_cast<int64_t>(findings[i].longest);
-    verdicts.push_back({findings[i].descents == 0, pattern.compressed() ? longest : pattern.count});
-  }
-  return verdicts;
+void verify(const Device& device, const Pattern& pattern, Order order) {
+  checked_for_each(device, pattern, order, 0, [] __device__(const PatternView&, int64_t) {});
 }
 
-STABLE_TORCH_LIBRARY_IMPL(sparsefix, CUDA, m) { m.impl("_check", TORCH_BOX(&check)); }
+Arrays copy_pattern(const Device& device, const Pattern& pattern, Order order) {
+  const int64_t count = pattern.count, slots = pattern.compressed() ? pattern.rows() + 1 : 0;
+  const int64_t arrays = pattern.compressed() ? 1 : pattern.dims();
+  const int32_t dtype = dtype_code(pattern.indices);
+  const Arrays out = {device.array({slots}, dtype),
+                      device.array(pattern.index_shape(count), dtype)};
+  const IndexWriter pointers = writer(out.pointers), indices = writer(out.indices);
+  checked_for_each(device, pattern, order, std::max(count, slots),
+                   [=] __device__(const PatternView& view, int64_t i) {
+                     if (i < slots) pointers.set(i, view.pointers[i]);
+                     for (int64_t array = 0; i < count && array < arrays; ++array) {
+                       indices.set(array * count + i, view.indices[array * count + i]);
+                     }
+                   });
+  return out;
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CUDA, m) {
+  m.impl("_check", TORCH_BOX(&check));
+  m.impl("_copy", TORCH_BOX(&copy));
+}
 
 }  // namespace sparsefix::gpu

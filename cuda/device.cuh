@@ -7,6 +7,8 @@
 #include <cuda_runtime.h>
 
 #include <algorithm>
+#include <cassert>
+#include <cstring>
 
 #include "../csrc/common/operands.h"
 
@@ -14,27 +16,33 @@ namespace sparsefix::gpu {
 
 inline constexpr int kWarpBits = 5;
 inline constexpr int kWarp = 1 << kWarpBits;
-inline constexpr int kBlock = 256;
+inline constexpr int kBlockBits = 8;
+inline constexpr int kBlock = 1 << kBlockBits;
 
 inline void require_success(cudaError_t status) {
   if (status == cudaSuccess) return;
-  cudaGetLastError();  // so that torch does not report the same error from an unrelated call
+  cudaGetLastError();  // so that an unrelated call does not report the same error
+  require(status != cudaErrorMemoryAllocation, "out of memory: the CUDA runtime cannot allocate");
   fail("CUDA error: ", cudaGetErrorString(status));
 }
+
+// A device-side assertion that NDEBUG leaves in. No later kernel runs after a failure, but the
+// other threads of this one may, so each must keep within bounds by itself.
+__device__ inline void device_assert(bool condition, const char* claim) {
+  if (!condition) __assert_fail(claim, "torchsparsefix", 0, "sparse kernel");
+}
+
+// A copy from the device to the host.
+struct Transfer {
+  void* to;
+  const void* from;
+  size_t bytes;
+};
 
 // Makes a tensor's device current for as long as it lives.
 class Device {
  public:
-  explicit Device(const Tensor& like) : like_(like) {
-    const int index = like.get_device_index();
-    int processors;
-    require_success(cudaDeviceGetAttribute(&processors, cudaDevAttrMultiProcessorCount, index));
-    block_limit_ = int64_t{64} * processors;
-    void* stream;
-    TORCH_ERROR_CODE_CHECK(aoti_torch_get_current_cuda_stream(index, &stream));
-    stream_ = static_cast<cudaStream_t>(stream);
-    TORCH_ERROR_CODE_CHECK(aoti_torch_create_cuda_guard(index, &guard_));
-  }
+  explicit Device(const Tensor& like);
   Device(const Device&) = delete;
   Device& operator=(const Device&) = delete;
   ~Device() { aoti_torch_delete_cuda_guard(guard_); }
@@ -48,7 +56,7 @@ class Device {
     return static_cast<unsigned>(std::min(ceil_div(threads, kBlock), block_limit_));
   }
 
-  Tensor array(const Shape& shape, int32_t dtype) const { return empty(like_, shape, dtype); }
+  Tensor array(const Shape& shape, int32_t dtype) const;
 
   Tensor positions(int64_t count) const { return array({count}, dtype_code<int64_t>()); }
 
@@ -66,17 +74,19 @@ class Device {
     if (bytes > 0) require_success(cudaMemsetAsync(to, byte, bytes, stream_));
   }
 
-  // The source of a copy from the host may be released as soon as this returns.
-  void copy(void* to, const void* from, size_t bytes, cudaMemcpyKind kind) const {
-    if (bytes > 0) require_success(cudaMemcpyAsync(to, from, bytes, kind, stream_));
+  // Within the device. Nothing is copied from the host, which a CUDA graph could not replay.
+  void copy(void* to, const void* from, size_t bytes) const {
+    if (bytes == 0) return;
+    require_success(cudaMemcpyAsync(to, from, bytes, cudaMemcpyDeviceToDevice, stream_));
   }
 
-  // The only place where the host waits for the device.
+  // The only place where the host waits for the device. One wait serves all the transfers.
+  void fetch(const std::vector<Transfer>& transfers) const;
+
   template <class T>
   std::vector<T> read(const T* from, int64_t count) const {
     std::vector<T> host(count);
-    copy(host.data(), from, count * sizeof(T), cudaMemcpyDeviceToHost);
-    require_success(cudaStreamSynchronize(stream_));
+    fetch({{host.data(), from, count * sizeof(T)}});
     return host;
   }
 
@@ -109,8 +119,7 @@ inline int64_t byte_size(const Tensor& tensor) { return tensor.numel() * tensor.
 inline Tensor copy_of(const Device& device, const Tensor& tensor) {
   const auto sizes = tensor.sizes();
   const Tensor out = device.array(Shape(sizes.begin(), sizes.end()), dtype_code(tensor));
-  device.copy(mutable_data<void>(out), data<void>(tensor), byte_size(tensor),
-              cudaMemcpyDeviceToDevice);
+  device.copy(mutable_data<void>(out), data<void>(tensor), byte_size(tensor));
   return out;
 }
 

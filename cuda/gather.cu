@@ -13,39 +13,18 @@ void gather_words(const Device& device, const Tensor& values, Indices positions,
   const int64_t words = bytes / sizeof(Word);
   const Word* in = data<Word>(values);
   Word* out = mutable_data<Word>(result);
-  for_each(device, result.size(0) * words, [=] __device__(int64_t i) {
-    const int64_t entry = words == 1 ? i : i / words, source = positions[entry];
-    out[i] = source < 0 ? Word{} : in[source * words + (i - entry * words)];
+  const int64_t bound = values.size(0), per_entry = std::max<int64_t>(words, 1);
+  for_each(device, result.size(0) * per_entry, [=] __device__(int64_t i) {
+    const int64_t entry = per_entry == 1 ? i : i / per_entry, source = positions[entry];
+    device_assert(source >= -1 && source < bound, "a position is out of bounds");
+    if (words > 0) out[i] = source < 0 ? Word{} : in[source * words + (i - entry * words)];
   });
-}
-
-void require_in_bounds(const Device& device, const Tensor& array, int64_t bound) {
-  const int64_t count = array.numel();
-  const Indices positions = reader(array);
-  const Tensor scratch = device.scratch<unsigned long long>(1);
-  // The distance of the first wrong position from the end.
-  unsigned long long* wrong = mutable_data<unsigned long long>(scratch);
-  device.fill_bytes(wrong, 0, byte_size(scratch));
-  for_each(device, count, [=] __device__(int64_t i) {
-    if (positions[i] < -1 || positions[i] >= bound) {
-      atomicMax(wrong, static_cast<unsigned long long>(count - i));
-    }
-  });
-  const int64_t i = count - static_cast<int64_t>(device.read(wrong));
-  if (i == count) return;
-  const Tensor wide = widened(device, array);
-  fail("positions[", i, "] is ", device.read(data<int64_t>(wide) + i), ", out of bounds for ",
-       bound, " entries");
 }
 
 Tensor gather(Tensor values, Tensor positions) {
-  require(values.dim() > 0 && positions.dim() == 1, "expected one position per entry");
-  require(holds<int64_t>(positions) || holds<int32_t>(positions), "positions must be integers");
-  require(values.device() == positions.device(), "positions and values must share a device");
+  operands::gather(values, positions);
   const Device device(values);
-  positions = packed(positions);
-  require_in_bounds(device, positions, values.size(0));
-  return gather_values(device, packed(values), positions);
+  return gather_values(device, packed(values), packed(positions));
 }
 
 }  // namespace

@@ -1,4 +1,4 @@
-// Index arrays and patterns as kernels see them, and binary search in O(log n).
+// Index arrays and shapes as kernels see them, and binary search in O(log n).
 //
 // The index type is a run-time flag. Every thread takes the same side of the branch, and each
 // kernel is compiled once instead of once for every combination of int32 and int64 arrays.
@@ -16,15 +16,18 @@ struct Indices {
     return wide ? static_cast<const int64_t*>(first)[i] : static_cast<const int32_t*>(first)[i];
   }
 
-  // N loads behind one branch, so that all of them are in flight together.
+  // The elements `step` apart from `at` on, or 0 for those `left` or more away. All the loads stand
+  // behind one branch, so that they are in flight together.
   template <int N>
-  __device__ void load(const int64_t (&at)[N], int64_t (&out)[N]) const {
+  __device__ void load(int64_t at, int step, int left, int64_t (&out)[N]) const {
     if (wide) {
+      const int64_t* from = static_cast<const int64_t*>(first) + at;
 #pragma unroll
-      for (int n = 0; n < N; ++n) out[n] = static_cast<const int64_t*>(first)[at[n]];
+      for (int n = 0; n < N; ++n) out[n] = n * step < left ? from[n * step] : 0;
     } else {
+      const int32_t* from = static_cast<const int32_t*>(first) + at;
 #pragma unroll
-      for (int n = 0; n < N; ++n) out[n] = static_cast<const int32_t*>(first)[at[n]];
+      for (int n = 0; n < N; ++n) out[n] = n * step < left ? from[n * step] : 0;
     }
   }
 };
@@ -64,7 +67,13 @@ inline int64_t position_count(const Shape& shape) {
   return count;
 }
 
-// The first i in [begin, end) with sorted[i] >= value, or `end`.
+// Whether 0 <= index < size.
+__device__ inline bool within(int64_t index, int64_t size) {
+  return static_cast<uint64_t>(index) < static_cast<uint64_t>(size);
+}
+
+// The first i in [begin, end) with sorted[i] >= value, or `end`. Like the other searches, it reads
+// and answers within that range whatever the array holds.
 __device__ inline int64_t lower_bound(Indices sorted, int64_t begin, int64_t end, int64_t value) {
   while (begin < end) {
     const int64_t middle = begin + ((end - begin) >> 1);
@@ -88,13 +97,15 @@ __device__ inline int64_t segment_of(Indices offsets, int64_t segments, int64_t 
   return lower_bound(offsets, 1, segments, entry + 1) - 1;
 }
 
-// A shape of any length as a kernel argument. Only sizes past the second need device memory.
+// A shape of any length as a kernel argument. Only sizes past the fourth need device memory.
 struct Sizes {
-  int64_t dims, first, second;
-  const int64_t* all;
+  static constexpr int kInline = 4;
+
+  int64_t dims, s0, s1, s2, s3;
+  const int64_t* rest;
 
   __device__ int64_t operator[](int64_t dim) const {
-    return dim == 0 ? first : dim == 1 ? second : all[dim];
+    return dim == 0 ? s0 : dim == 1 ? s1 : dim == 2 ? s2 : dim == 3 ? s3 : rest[dim - kInline];
   }
 };
 
@@ -102,15 +113,7 @@ struct DeviceShape {
   OptionalTensor storage;
   Sizes sizes;
 
-  DeviceShape(const Device& device, const Shape& shape) {
-    const int64_t dims = shape.size();
-    sizes = {dims, dims > 0 ? shape[0] : 1, dims > 1 ? shape[1] : 1, nullptr};
-    if (dims <= 2) return;
-    storage = device.positions(dims);
-    device.copy(mutable_data<void>(*storage), shape.data(), byte_size(*storage),
-                cudaMemcpyHostToDevice);
-    sizes.all = data<int64_t>(*storage);
-  }
+  DeviceShape(const Device& device, const Shape& shape);
 };
 
 }  // namespace sparsefix::gpu

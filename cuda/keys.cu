@@ -3,30 +3,24 @@
 // Coordinates cost O(dims) per entry. A compressed entry finds its row, and a row its first key, by
 // binary search: adjacent threads walk nearly the same path, and no row's length unbalances them.
 
-#include "steps.cuh"
+#include "patterns.cuh"
 
 namespace sparsefix::gpu {
 namespace {
 
-void ravel_compressed(const Device& device, const Pattern& pattern, IndexWriter keys) {
-  const Indices pointers = reader(*pattern.pointers), indices = reader(pattern.indices);
-  const int64_t rows = pattern.rows(), cols = pattern.cols();
-  for_each(device, pattern.count, [=] __device__(int64_t e) {
-    keys.set(e, segment_of(pointers, rows, e) * cols + indices[e]);
-  });
-}
+// Sizes on their way to device memory, as a kernel's argument.
+struct SizeBatch {
+  static constexpr int kSize = 32;
+  int64_t at[kSize];
+};
 
-void ravel_coordinates(const Device& device, const Pattern& pattern, IndexWriter keys) {
-  const DeviceShape shape(device, pattern.shape);
-  const Sizes sizes = shape.sizes;
-  const int64_t* indices = data<int64_t>(pattern.indices);
-  const int64_t count = pattern.count;
-  for_each(device, count, [=] __device__(int64_t e) {
-    int64_t key = 0;
-    for (int64_t dim = 0; dim < sizes.dims; ++dim)
-      key = key * sizes[dim] + indices[dim * count + e];
-    keys.set(e, key);
-  });
+void upload(const Device& device, const int64_t* from, int64_t count, int64_t* to) {
+  for (int64_t done = 0; done < count; done += SizeBatch::kSize) {
+    const int64_t size = std::min<int64_t>(count - done, SizeBatch::kSize);
+    SizeBatch batch = {};
+    std::copy_n(from + done, size, batch.at);
+    for_each(device, size, [=] __device__(int64_t i) { to[done + i] = batch.at[i]; });
+  }
 }
 
 Arrays unravel_compressed(const Device& device, Indices keys, int64_t count, const Shape& shape,
@@ -34,9 +28,12 @@ Arrays unravel_compressed(const Device& device, Indices keys, int64_t count, con
   if (dtype == dtype_code<int32_t>()) require_fits<int32_t>(count);
   const Arrays out = {device.array({shape[0] + 1}, dtype), device.array({count}, dtype)};
   const int64_t cols = shape[1];
-  const IndexWriter indices = writer(out.indices);
-  compress(device, keys, count, cols, out.pointers);
-  for_each(device, count, [=] __device__(int64_t e) { indices.set(e, keys[e] % cols); });
+  const int64_t rows = shape[0];
+  const IndexWriter pointers = writer(out.pointers), indices = writer(out.indices);
+  for_each(device, std::max(count, rows + 1), [=] __device__(int64_t i) {
+    if (i <= rows) pointers.set(i, lower_bound(keys, 0, count, i * cols));
+    if (i < count) indices.set(i, keys[i] % cols);
+  });
   return out;
 }
 
@@ -60,11 +57,37 @@ Arrays unravel_coordinates(const Device& device, Indices keys, int64_t count, co
 
 }  // namespace
 
-Tensor keys_of(const Device& device, const Pattern& pattern) {
-  const int64_t largest = std::max(position_count(pattern.shape), pattern.count);
-  const Tensor keys = device.indices(pattern.count, largest);
-  (pattern.compressed() ? ravel_compressed : ravel_coordinates)(device, pattern, writer(keys));
-  return keys;
+DeviceShape::DeviceShape(const Device& device, const Shape& shape) {
+  const int64_t dims = shape.size();
+  const auto size = [&](int64_t dim) { return dim < dims ? shape[dim] : 1; };
+  sizes = {dims, size(0), size(1), size(2), size(3), nullptr};
+  if (dims <= Sizes::kInline) return;
+  storage = device.positions(dims - Sizes::kInline);
+  upload(device, shape.data() + Sizes::kInline, storage->numel(), mutable_data<int64_t>(*storage));
+  sizes.rest = data<int64_t>(*storage);
+}
+
+Tensor keys_of(const Device& device, const Pattern& pattern, Order order, int64_t* disorder) {
+  const Tensor result = device.indices(pattern.count, position_count(pattern.shape));
+  const IndexWriter keys = writer(result);
+  checked_for_each(device, pattern, order, pattern.count,
+                   [=] __device__(const PatternView& view, int64_t e) {
+                     keys.set(e, view.key(e));
+                     if (disorder && !view.ascends(e)) *disorder = 1;
+                   });
+  return result;
+}
+
+Sorted sorted_keys(const Device& device, const Pattern& pattern) {
+  const int64_t bound = position_count(pattern.shape);
+  const Sorted unsorted = sorting_arrays(device, pattern.count, bound);
+  const IndexWriter keys = writer(unsorted.keys), order = writer(unsorted.order);
+  checked_for_each(device, pattern, Order::any, pattern.count,
+                   [=] __device__(const PatternView& view, int64_t e) {
+                     keys.set(e, view.key(e));
+                     order.set(e, e);
+                   });
+  return pattern.facts.has(Facts::kSorted) ? unsorted : sort_keys(device, unsorted, bound);
 }
 
 Arrays pattern_of(const Device& device, const Tensor& keys, const Pattern& like,
@@ -73,38 +96,38 @@ Arrays pattern_of(const Device& device, const Tensor& keys, const Pattern& like,
   return unravel_compressed(device, reader(keys), keys.numel(), shape, dtype_code(like.indices));
 }
 
-Tensor rows_of(const Device& device, const Pattern& matrix) {
-  if (!matrix.compressed()) return torch::stable::select(matrix.indices, 0, 0);
-  const int64_t rows = matrix.rows();
-  const Tensor result = device.indices(matrix.count, rows);
-  const Indices pointers = reader(*matrix.pointers);
+Tensor rows_of(const Device& device, const Pattern& matrix, Order order) {
+  const Tensor result = device.indices(matrix.count, matrix.rows());
   const IndexWriter out = writer(result);
-  for_each(device, matrix.count,
-           [=] __device__(int64_t e) { out.set(e, segment_of(pointers, rows, e)); });
+  checked_for_each(device, matrix, order, matrix.count,
+                   [=] __device__(const PatternView& view, int64_t e) { out.set(e, view.row(e)); });
   return result;
 }
 
-void compress(const Device& device, Indices keys, int64_t count, int64_t step,
-              const Tensor& pointers) {
+Tensor row_pointers(const Device& device, const Pattern& matrix) {
+  const Tensor result = device.indices(matrix.rows() + 1, matrix.count);
+  const IndexWriter out = writer(result);
+  checked_for_each(device, matrix, Order::rows, result.numel(),
+                   [=] __device__(const PatternView& view, int64_t r) {
+                     out.set(r, lower_bound(view.indices, 0, view.count, r));
+                   });
+  return result;
+}
+
+void compress(const Device& device, const Tensor& sorted, const Tensor& pointers) {
+  const Indices rows = reader(sorted);
+  const int64_t count = sorted.numel();
   const IndexWriter out = writer(pointers);
   for_each(device, pointers.numel(),
-           [=] __device__(int64_t r) { out.set(r, lower_bound(keys, 0, count, r * step)); });
-}
-
-void copy_indices(const Device& device, Indices from, const Tensor& to) {
-  const IndexWriter out = writer(to);
-  for_each(device, to.numel(), [=] __device__(int64_t i) { out.set(i, from[i]); });
-}
-
-void fill_ascending(const Device& device, const Tensor& array) {
-  const IndexWriter out = writer(array);
-  for_each(device, array.numel(), [=] __device__(int64_t i) { out.set(i, i); });
+           [=] __device__(int64_t r) { out.set(r, lower_bound(rows, 0, count, r)); });
 }
 
 Tensor widened(const Device& device, const Tensor& array) {
   if (holds<int64_t>(array)) return array;
   const Tensor wide = device.positions(array.numel());
-  copy_indices(device, reader(array), wide);
+  const Indices from = reader(array);
+  int64_t* to = mutable_data<int64_t>(wide);
+  for_each(device, array.numel(), [=] __device__(int64_t i) { to[i] = from[i]; });
   return wide;
 }
 

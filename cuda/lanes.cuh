@@ -10,18 +10,31 @@
 
 namespace sparsefix::gpu {
 
-// A sum stays in Compute<T> for at most this many steps before it moves to Wide<T>.
+// A sum in Compute<T> takes at most this many terms before it moves into a sum of such sums.
 inline constexpr int kShortSum = 32;
+
+template <class T, class Move>
+__device__ T move_words(T value, Move move) {
+  if constexpr (!std::is_empty_v<T>) {
+    constexpr int kWords = (sizeof(T) + 3) / 4;
+    unsigned words[kWords] = {};
+    memcpy(words, &value, sizeof(T));
+#pragma unroll
+    for (int w = 0; w < kWords; ++w) words[w] = move(words[w]);
+    memcpy(static_cast<void*>(&value), words, sizeof(T));
+  }
+  return value;
+}
 
 template <class T>
 __device__ T shuffle_xor(T value, int distance) {
-  constexpr int kWords = (sizeof(T) + 3) / 4;
-  unsigned words[kWords] = {};
-  memcpy(words, &value, sizeof(T));
-#pragma unroll
-  for (int w = 0; w < kWords; ++w) words[w] = __shfl_xor_sync(0xffffffffu, words[w], distance);
-  memcpy(static_cast<void*>(&value), words, sizeof(T));
-  return value;
+  return move_words(value, [=](unsigned word) { return __shfl_xor_sync(~0u, word, distance); });
+}
+
+// The value that lane `source` of the warp holds.
+template <class T>
+__device__ T shuffle(T value, int source) {
+  return move_words(value, [=](unsigned word) { return __shfl_sync(~0u, word, source); });
 }
 
 // The sum over each group of `lanes` lanes, in a fixed order.
@@ -54,38 +67,42 @@ __device__ void store_pack(T* to, Pack<T, V> pack) {
 template <class T>
 inline constexpr int pack_size = sizeof(T) == 1 ? 4 : 16 / sizeof(T);
 
-// A dense matrix whose rows are contiguous, and `stride` elements apart.
+// A dense matrix whose rows are `stride` elements apart, and its columns `step`.
 template <class T>
 struct DenseRows {
   const T* first;
-  int64_t width, stride;
+  int64_t width, stride, step;
 
   // Whether every row divides into aligned packs of `size` elements.
   bool divides_into(int size) const {
-    return width % size == 0 && stride % size == 0 &&
-           reinterpret_cast<uintptr_t>(first) % (size * sizeof(T)) == 0;
+    return size == 1 || (step == 1 && width % size == 0 && stride % size == 0 &&
+                         reinterpret_cast<uintptr_t>(first) % (size * sizeof(T)) == 0);
   }
 };
 
-// Holds a matrix or a vector in that form. It is copied only if its rows are not contiguous, and
-// then an expanded row is copied once.
+// Holds a matrix or a vector of which `reads` rows are read. Rows that are not contiguous are
+// copied unless few of them are read, and an expanded row is copied once.
 class DenseOperand {
  public:
-  explicit DenseOperand(const Tensor& dense)
+  DenseOperand(const Tensor& dense, int64_t reads)
       : storage_(dense), width_(dense.dim() == 2 ? dense.size(1) : 1), stride_(dense.stride(0)) {
     if (width_ <= 1 || dense.size(0) == 0 || dense.stride(1) == 1) return;
+    if (stride_ != 0 && reads < dense.size(0) / 4) {
+      step_ = dense.stride(1);
+      return;
+    }
     storage_ = packed(stride_ == 0 ? torch::stable::select(dense, 0, 0) : dense);
     if (stride_ != 0) stride_ = width_;
   }
 
   template <class T>
   DenseRows<T> rows() const {
-    return {data<T>(storage_), width_, stride_};
+    return {data<T>(storage_), width_, stride_, step_};
   }
 
  private:
   Tensor storage_;
-  int64_t width_, stride_;
+  int64_t width_, stride_, step_ = 1;
 };
 
 template <class T, class Share>
@@ -95,7 +112,8 @@ __global__ void __launch_bounds__(kBlock)
   const int64_t groups = kBlock >> lane_bits;
   for (int64_t first = blockIdx.x * groups; first < count; first += gridDim.x * groups) {
     const int64_t i = first + (threadIdx.x >> lane_bits);
-    const Wide<T> total = group_sum(i < count ? share(i, lane, lanes) : Wide<T>{}, lanes);
+    using Sum = decltype(share(i, lane, lanes));
+    const Sum total = group_sum(i < count ? share(i, lane, lanes) : Sum{}, lanes);
     if (i < count && lane == 0) out[i] = convert<T>(total);
   }
 }

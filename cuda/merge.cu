@@ -3,6 +3,9 @@
 // Each entry finds its rank among the other side's keys by binary search, and a scan counts the
 // matches before it; together they give its place in the result. Sorted input is never sorted
 // again. A union costs O((a + b) log), and an intersection searches from its shorter side only.
+//
+// The host waits once, for the size. An operand that is probably canonical is ranked as it is, and
+// its verdict comes back with the size; only if it proves disordered is the work done again.
 
 #include "steps.cuh"
 
@@ -37,48 +40,75 @@ struct Ranks {
   Tensor below, matches_before;
 };
 
-Ranks rank(const Device& device, const Tensor& a_keys, const Tensor& b_keys) {
-  const Indices a = reader(a_keys), b = reader(b_keys);
-  const int64_t b_count = b_keys.numel();
-  const Tensor ranks = device.indices(a_keys.numel(), b_count);
+// An operand's keys. `live` points at their number if they are padded.
+struct Keys {
+  Indices at;
+  int64_t capacity;
+  const int64_t* live;
+
+  __device__ int64_t count() const { return live ? *live : capacity; }
+};
+
+Keys keys_view(const Entries& entries) {
+  return {reader(entries.keys), entries.keys.numel(),
+          entries.runs_before ? last_of(*entries.runs_before) : nullptr};
+}
+
+Ranks rank(const Device& device, Keys a, Keys b) {
+  const Tensor ranks = device.indices(a.capacity, b.capacity);
   const IndexWriter below = writer(ranks);
-  const Tensor matches =
-      running_total(device, a_keys.numel(), [=] __device__(int64_t i) -> int64_t {
-        const int64_t key = a[i], j = lower_bound(b, 0, b_count, key);
-        below.set(i, j);
-        return j < b_count && b[j] == key;
-      });
+  const Tensor matches = running_total(device, a.capacity, [=] __device__(int64_t i) -> int64_t {
+    if (i >= a.count()) return 0;
+    const int64_t b_count = b.count(), key = a.at[i], j = lower_bound(b.at, 0, b_count, key);
+    below.set(i, j);
+    return j < b_count && b.at[j] == key;
+  });
   return {ranks, matches};
 }
 
-Merged intersection(const Device& device, const Tensor& a_keys, const Tensor& b_keys,
+// What the host waits for.
+struct Counts {
+  int64_t a, b, matches, disordered[2];
+};
+
+Counts read_counts(const Device& device, Keys a, Keys b, const Ranks& ranks,
+                   const int64_t* disorder) {
+  Counts counts = {a.capacity, b.capacity, 0, {0, 0}};
+  std::vector<Transfer> transfers = {
+      {&counts.matches, last_of(ranks.matches_before), sizeof(int64_t)}};
+  if (a.live) transfers.push_back({&counts.a, a.live, sizeof(int64_t)});
+  if (b.live) transfers.push_back({&counts.b, b.live, sizeof(int64_t)});
+  if (disorder) transfers.push_back({counts.disordered, disorder, sizeof counts.disordered});
+  device.fetch(transfers);
+  return counts;
+}
+
+Merged intersection(const Device& device, Indices a, Indices, const Ranks& ranks, Counts counts,
                     int64_t bound) {
-  const Ranks ranks = rank(device, a_keys, b_keys);
-  const Merged merged = allocate(device, last_of(device, ranks.matches_before), bound);
+  const Merged merged = allocate(device, counts.matches, bound);
   const MergedWriter out = writers(merged);
-  const Indices a = reader(a_keys), below = reader(ranks.below);
+  const Indices below = reader(ranks.below);
   const int64_t* matches = data<int64_t>(ranks.matches_before);
-  for_each(device, a_keys.numel(), [=] __device__(int64_t i) {
+  for_each(device, counts.a, [=] __device__(int64_t i) {
     if (matches[i + 1] > matches[i]) out.set(matches[i], a[i], i, below[i]);
   });
   return merged;
 }
 
-Merged unite(const Device& device, const Tensor& a_keys, const Tensor& b_keys, int64_t bound) {
-  const int64_t a_count = a_keys.numel(), b_count = b_keys.numel();
-  const Ranks ranks = rank(device, a_keys, b_keys);
-  const int64_t count = a_count + b_count - last_of(device, ranks.matches_before);
-  const Merged merged = allocate(device, count, bound);
+Merged unite(const Device& device, Indices a, Indices b, const Ranks& ranks, Counts counts,
+             int64_t bound) {
+  const Merged merged = allocate(device, counts.a + counts.b - counts.matches, bound);
   const MergedWriter out = writers(merged);
-  const Indices a = reader(a_keys), b = reader(b_keys), below = reader(ranks.below);
+  const Indices below = reader(ranks.below);
   const int64_t* matches = data<int64_t>(ranks.matches_before);
-  for_each(device, a_count, [=] __device__(int64_t i) {
-    const int64_t j = below[i];
-    out.set(i + j - matches[i], a[i], i, matches[i + 1] > matches[i] ? j : -1);
-  });
-  for_each(device, b_count, [=] __device__(int64_t j) {
-    const int64_t key = b[j], i = lower_bound(a, 0, a_count, key);
-    if (i == a_count || a[i] != key) out.set(i + j - matches[i], key, -1, j);
+  for_each(device, counts.a + counts.b, [=] __device__(int64_t item) {
+    if (item < counts.a) {
+      const int64_t i = item, j = below[i];
+      out.set(i + j - matches[i], a[i], i, matches[i + 1] > matches[i] ? j : -1);
+    } else {
+      const int64_t j = item - counts.a, key = b[j], i = lower_bound(a, 0, counts.a, key);
+      if (i == counts.a || a[i] != key) out.set(i + j - matches[i], key, -1, j);
+    }
   });
   return merged;
 }
@@ -97,28 +127,44 @@ void combine(const Device& device, const Merged& merged, const T* a, const T* b,
   });
 }
 
-Triple merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
-             OptionalTensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values,
-             bool intersect) {
-  const Pattern a_pattern(a_pointers, a_indices, a_shape),
-      b_pattern(b_pointers, b_indices, b_shape);
-  require_alike(a_pattern, b_pattern);
-  require_values(a_pattern, a_values);
-  require_values(b_pattern, b_values);
-  require_alike(a_values, b_values);
-  require(a_shape == b_shape && with_tail({}, a_values) == with_tail({}, b_values),
-          "the operands must have the same shape");
-  const Device device(a_values);
-  const std::vector<Verdict> verdicts = inspect(device, {&a_pattern, &b_pattern});
-  const Entries a = canonical_entries(device, a_pattern, a_values, verdicts[0]);
-  const Entries b = canonical_entries(device, b_pattern, b_values, verdicts[1]);
+// Whether a pattern is not known to be canonical, but is likely to be.
+bool hopeful(const Pattern& pattern) {
+  if (pattern.facts.canonical() || pattern.facts.has(Facts::kDisordered)) return false;
+  return pattern.compressed() || pattern.facts.has(Facts::kFlagged);
+}
 
-  const bool swap = b.keys.numel() < a.keys.numel();
-  Merged merged = (intersect ? intersection : unite)(
-      device, swap ? b.keys : a.keys, swap ? a.keys : b.keys, position_count(a_shape));
+Entries entries_of(const Device& device, const Pattern& pattern, const Tensor& values,
+                   int64_t* disorder) {
+  if (!hopeful(pattern)) return summed_entries(device, pattern, values, Length::padded);
+  return {keys_of(device, pattern, Order::any, disorder), packed(values)};
+}
+
+Triple merge_patterns(const Device& device, Pattern a_pattern, const Tensor& a_values,
+                      Pattern b_pattern, const Tensor& b_values, bool intersect) {
+  OptionalTensor verdicts;
+  int64_t* disorder = nullptr;
+  if (hopeful(a_pattern) || hopeful(b_pattern)) {
+    verdicts = device.positions(2);
+    disorder = mutable_data<int64_t>(*verdicts);
+    device.fill_bytes(disorder, 0, byte_size(*verdicts));
+  }
+  const Entries a = entries_of(device, a_pattern, a_values, disorder);
+  const Entries b = entries_of(device, b_pattern, b_values, disorder ? disorder + 1 : nullptr);
+  const bool swap = b_pattern.count < a_pattern.count;
+  const Keys few = keys_view(swap ? b : a), many = keys_view(swap ? a : b);
+  const Ranks ranks = rank(device, few, many);
+  const Counts counts = read_counts(device, few, many, ranks, disorder);
+  if (counts.disordered[0] || counts.disordered[1]) {
+    if (hopeful(a_pattern)) a_pattern.facts = Facts::found(!counts.disordered[0]);
+    if (hopeful(b_pattern)) b_pattern.facts = Facts::found(!counts.disordered[1]);
+    return merge_patterns(device, a_pattern, a_values, b_pattern, b_values, intersect);
+  }
+
+  const Shape& shape = a_pattern.shape;
+  Merged merged = (intersect ? intersection : unite)(device, few.at, many.at, ranks, counts,
+                                                     position_count(shape));
   if (swap) std::swap(merged.from_a, merged.from_b);
-
-  const Arrays out = pattern_of(device, merged.keys, a_pattern, a_shape);
+  const Arrays out = pattern_of(device, merged.keys, a_pattern, shape);
   const Tensor values =
       device.array(with_tail({merged.keys.numel()}, a_values), dtype_code(a_values));
   dispatch_value(values, [&](auto zero) {
@@ -126,6 +172,15 @@ Triple merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor 
     combine(device, merged, data<T>(a.values), data<T>(b.values), intersect, values);
   });
   return {values, out.pointers, out.indices};
+}
+
+Triple merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
+             OptionalTensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values,
+             bool intersect, int64_t a_facts, int64_t b_facts) {
+  const Pattern a(a_pointers, a_indices, a_shape, a_facts);
+  const Pattern b(b_pointers, b_indices, b_shape, b_facts);
+  operands::merge(a, a_values, b, b_values);
+  return merge_patterns(Device(a_values), a, a_values, b, b_values, intersect);
 }
 
 }  // namespace

@@ -11,15 +11,15 @@ namespace {
 
 // CUB takes 64-bit lengths in both calls from version 2.8, which CUDA 12.9 ships.
 #if CUB_VERSION >= 200800
-using Length = int64_t;
+using Count = int64_t;
 #else
-using Length = int;
+using Count = int;
 #endif
 
-Length length_of(const Tensor& array) {
-  require(array.numel() <= std::numeric_limits<Length>::max(), "sorting or counting ",
-          array.numel(), " entries needs a build with CUDA 12.9 or later");
-  return static_cast<Length>(array.numel());
+Count length_of(const Tensor& array) {
+  require(array.numel() <= std::numeric_limits<Count>::max(), "sorting or counting ", array.numel(),
+          " entries needs a build with CUDA 12.9 or later");
+  return static_cast<Count>(array.numel());
 }
 
 // A CUB call only reports the scratch that it needs when it is given none.
@@ -33,7 +33,7 @@ void with_scratch(const Device& device, Call call) {
 
 template <class Word>
 Sorted sort_pairs(const Device& device, const Sorted& in, int bits) {
-  const Length count = length_of(in.keys);
+  const Count count = length_of(in.keys);
   const int32_t dtype = dtype_code(in.keys);
   const Sorted spare = {device.array({count}, dtype), device.array({count}, dtype)};
   cub::DoubleBuffer<Word> keys(mutable_data<Word>(in.keys), mutable_data<Word>(spare.keys));
@@ -47,16 +47,14 @@ Sorted sort_pairs(const Device& device, const Sorted& in, int bits) {
 
 }  // namespace
 
-Sorted sort_keys(const Device& device, const Tensor& keys, int64_t bound) {
-  const Sorted in = {keys, device.array({keys.numel()}, dtype_code(keys))};
-  fill_ascending(device, in.order);
+Sorted sort_keys(const Device& device, const Sorted& in, int64_t bound) {
   const int bits = bits_for(bound);
-  if (bits == 0 || keys.numel() < 2) return in;
-  return (holds<int64_t>(keys) ? sort_pairs<uint64_t> : sort_pairs<uint32_t>)(device, in, bits);
+  if (bits == 0 || in.keys.numel() < 2) return in;
+  return (holds<int64_t>(in.keys) ? sort_pairs<uint64_t> : sort_pairs<uint32_t>)(device, in, bits);
 }
 
 void exclusive_sum(const Device& device, const Tensor& array) {
-  const Length count = length_of(array);
+  const Count count = length_of(array);
   int64_t* totals = mutable_data<int64_t>(array);
   with_scratch(device, [&](void* scratch, size_t& bytes) {
     return cub::DeviceScan::ExclusiveSum(scratch, bytes, totals, totals, count, device.stream());

@@ -2,206 +2,223 @@
 // O(entries * width) work, in an order that depends on the pattern and the dense operand's
 // alignment alone. This is the body of SpMM, of its maximum and minimum, and of segment sums.
 //
-// A group of lanes serves one row. Adjacent lanes take adjacent packs of the dense row, so loads
-// coalesce; when the dense rows are narrow, further slices of lanes take alternate entries, and
-// shuffles join the slices.
+// A group of lanes walks one row (walks.cuh), checks it, and joins its slices by shuffles.
 //
-// A long row is cut where the entry number is a multiple of `piece`. Piece t starts at entry
-// t * piece, except that a row's first piece also takes the entries before it. So a piece belongs
-// to at most one row and has one slot of scratch, without a scan. A tree of fixed shape then joins
-// each row's slots.
-//
-// A reducer has the types Input, Partial (for short sums) and Total, whose zeros are neutral, and
-//   factor(entry), step(partial, factor, input, entry), join(total, total), store(at, totals).
+// A long row is cut where the entry number is a multiple of the piece size. Piece t starts at the
+// cut t, except that a row's first piece also takes the entries before it. So a piece belongs to at
+// most one row and has one slot of scratch, without a scan. The first launch names each piece's
+// owner, a second reduces the pieces, and a third joins each row's slots in a fixed order. Where no
+// row is long, the last two only read the owners; where the facts say so, they are not launched.
 #pragma once
 
-#include "lanes.cuh"
-#include "steps.cuh"
+#include "walks.cuh"
 
 namespace sparsefix::gpu {
 
-inline constexpr int kLoadsInFlight = 4;
-inline constexpr int kStepsPerPiece = 128;
-inline constexpr int kFanIn = 128;
-
-// A group has 2^slice_bits slices of 2^column_bits lanes.
-struct Groups {
-  int column_bits, slice_bits;
-};
+inline constexpr int kBlockWarps = kBlock / kWarp;
 
 template <class Total>
 struct Pieces {
-  int64_t piece, count;
+  int bits;  // of the size of a piece
+  int64_t count;
   int64_t* owners;  // the long row of each piece, or -1
   Total* totals;    // count by width
+
+  // The first piece that is cut at or after an entry.
+  __device__ int64_t from(int64_t entry) const { return (entry + (1 << bits) - 1) >> bits; }
 };
 
-struct Span {
-  int64_t row, begin, end;
+struct Task {
+  bool wanted;
+  Span span;
+  bool broken = false;  // its pointers are invalid
 };
 
-__device__ inline Span short_row(const Rows& matrix, int64_t piece, int64_t row) {
+// A short row. `lane` of `lanes` also names the owner of the pieces that are cut within the row.
+template <class Total>
+__device__ Task row_task(const Rows& matrix, const Pieces<Total>& pieces, int64_t row, bool names,
+                         int lane, int lanes) {
   const int64_t begin = matrix.pointers[row], end = matrix.pointers[row + 1];
-  return end - begin > piece ? Span{-1, 0, 0} : Span{row, begin, end};
-}
-
-__device__ inline Span piece_of_long_row(const Rows& matrix, int64_t piece, int64_t number) {
-  const int64_t cut = number * piece, row = segment_of(matrix.pointers, matrix.rows, cut);
-  const int64_t begin = matrix.pointers[row], end = matrix.pointers[row + 1];
-  if (end - begin <= piece) return {-1, 0, 0};
-  return {row, cut - begin < piece ? begin : cut, cut + piece < end ? cut + piece : end};
-}
-
-// Adds the entries begin, begin + step, ... below `end` to one lane's V totals.
-template <int V, class Reducer>
-__device__ void reduce_slice(const Reducer& reducer, Indices indices,
-                             const DenseRows<typename Reducer::Input>& dense, int64_t column,
-                             int64_t begin, int64_t end, int step,
-                             typename Reducer::Total (&totals)[V]) {
-  while (begin < end) {
-    typename Reducer::Partial partials[V] = {};
+  if (!is_span(begin, end, row == 0, row == matrix.rows - 1, matrix.count))
+    return {false, {}, true};
+  const bool is_long = pieces.count > 0 && end - begin > 1 << pieces.bits;
+  if (names && pieces.count > 0) {
 #pragma unroll 1
-    for (int taken = 0; taken < kShortSum && begin < end; taken += kLoadsInFlight) {
-      int64_t entries[kLoadsInFlight], sources[kLoadsInFlight];
-      bool live[kLoadsInFlight];
-#pragma unroll
-      for (int n = 0; n < kLoadsInFlight; ++n) {
-        live[n] = begin + n * step < end;
-        entries[n] = live[n] ? begin + n * step : begin;
-      }
-      indices.load(entries, sources);
-      decltype(reducer.factor(0)) factors[kLoadsInFlight];
-      Pack<typename Reducer::Input, V> inputs[kLoadsInFlight] = {};
-#pragma unroll
-      for (int n = 0; n < kLoadsInFlight; ++n) {
-        factors[n] = reducer.factor(entries[n]);
-        if (live[n]) inputs[n] = load_pack<V>(dense.first + sources[n] * dense.stride + column);
-      }
-#pragma unroll
-      for (int n = 0; n < kLoadsInFlight; ++n) {
-        if (!live[n]) continue;
-#pragma unroll
-        for (int v = 0; v < V; ++v) {
-          partials[v] = reducer.step(partials[v], factors[n], inputs[n].at[v], entries[n]);
-        }
-      }
-      begin += kLoadsInFlight * step;
-    }
-#pragma unroll
-    for (int v = 0; v < V; ++v) {
-      totals[v] = reducer.join(totals[v], convert<typename Reducer::Total>(partials[v]));
+    for (int64_t piece = pieces.from(begin) + lane; piece < pieces.from(end); piece += lanes) {
+      pieces.owners[piece] = is_long ? row : -1;
     }
   }
+  return is_long ? Task{} : Task{true, {begin, static_cast<int>(end - begin)}};
 }
 
-// Reduces every short row into the result or, with `split`, every piece into its slot.
-template <int V, class Reducer>
+template <class Total>
+__device__ Task piece_task(const Rows& matrix, const Pieces<Total>& pieces, int64_t piece) {
+  const int64_t row = pieces.owners[piece];
+  if (row < 0) return {};
+  const int64_t size = 1 << pieces.bits, cut = piece << pieces.bits;
+  const int64_t row_begin = matrix.pointers[row], row_end = matrix.pointers[row + 1];
+  const int64_t begin = cut - row_begin < size ? row_begin : cut;
+  return {true, {begin, static_cast<int>((cut + size < row_end ? cut + size : row_end) - begin)}};
+}
+
+// Reduces every short row into the result or, with `split`, every piece into its slot. A piece has
+// a whole warp.
+template <class Walk, class Reducer>
 __global__ void __launch_bounds__(kBlock)
     reduce_kernel(Reducer reducer, Rows matrix, DenseRows<typename Reducer::Input> dense,
                   Pieces<typename Reducer::Total> pieces, Groups groups, bool split) {
-  const int column_lanes = 1 << groups.column_bits, slices = 1 << groups.slice_bits;
-  const int group_bits = groups.column_bits + groups.slice_bits;
-  const int slice = (threadIdx.x >> groups.column_bits) & (slices - 1);
+  constexpr int V = Walk::kPack;
+  const int column_bits = Walk::kOneColumn ? 0 : groups.column_bits;
+  const int64_t width = Walk::kOneColumn ? 1 : dense.width;
+  const int column_lanes = 1 << column_bits, group_bits = column_bits + groups.slice_bits;
+  const int lanes = 1 << group_bits, lane = threadIdx.x & (lanes - 1);
   const int64_t items = split ? pieces.count : matrix.rows;
   const int64_t per_block = kBlock >> group_bits, panel = column_lanes * V;
-  for (int64_t left = blockIdx.y * panel; left < dense.width; left += gridDim.y * panel) {
-    const int64_t column = left + (threadIdx.x & (column_lanes - 1)) * V;
+  bool valid = true, broken = false;
+  for (int64_t left = blockIdx.y * panel; left < width; left += gridDim.y * panel) {
+    const int64_t column = left + (lane & (column_lanes - 1)) * V;
     for (int64_t first = blockIdx.x * per_block; first < items; first += gridDim.x * per_block) {
       const int64_t item = first + (threadIdx.x >> group_bits);
-      const bool busy = item < items && column < dense.width;
-      const Span span = !busy   ? Span{-1, 0, 0}
-                        : split ? piece_of_long_row(matrix, pieces.piece, item)
-                                : short_row(matrix, pieces.piece, item);
-      typename Reducer::Total totals[V] = {};
-      reduce_slice<V>(reducer, matrix.indices, dense, column, span.begin + slice, span.end, slices,
-                      totals);
-      for (int distance = column_lanes; distance < column_lanes * slices; distance *= 2) {
+      const Task task = item >= items ? Task{}
+                        : split       ? piece_task(matrix, pieces, item)
+                                      : row_task(matrix, pieces, item, left == 0, lane, lanes);
+      broken |= task.broken;
+      if (lanes == kWarp && !task.wanted) continue;
+      typename Reducer::Partial sums[V];
+      valid &= Walk::run(reducer, matrix, dense, column, task.span, groups, sums);
+      for (int distance = column_lanes; distance < lanes; distance *= 2) {
 #pragma unroll
-        for (int v = 0; v < V; ++v) {
-          totals[v] = reducer.join(totals[v], shuffle_xor(totals[v], distance));
-        }
+        for (int v = 0; v < V; ++v) sums[v] = reducer.join(sums[v], shuffle_xor(sums[v], distance));
       }
-      if (!busy || slice != 0) continue;
-      if (split && column == 0) pieces.owners[item] = span.row;
-      if (span.row < 0) continue;
+      if (!task.wanted || lane >= column_lanes || column >= width) continue;
       if (split) {
 #pragma unroll
-        for (int v = 0; v < V; ++v) pieces.totals[item * dense.width + column + v] = totals[v];
+        for (int v = 0; v < V; ++v) {
+          pieces.totals[item * width + column + v] = convert<typename Reducer::Total>(sums[v]);
+        }
       } else {
-        reducer.store(item * dense.width + column, totals);
+        reducer.store(item * width + column, sums);
       }
     }
   }
+  device_assert(!broken, kBadPointer);
+  device_assert(valid, kBadIndex);
 }
 
-// One level of the tree: joins kFanIn slots, `gap` apart, into the first of them or into the
-// result.
+// Room for a Total from each thread of the block.
+[[maybe_unused]] static __device__ void* block_scratch() {
+  __shared__ Pack<uint32_t, 4> slots[kBlock];
+  return slots;
+}
+
+// A whole block joins the slots of one row, for 2^column_bits columns at a time.
 template <class Reducer>
 __global__ void __launch_bounds__(kBlock)
     join_kernel(Reducer reducer, Indices pointers, Pieces<typename Reducer::Total> pieces,
-                int64_t width, int64_t gap) {
-  for (int64_t i = thread_number(); i < pieces.count * width; i += thread_count()) {
-    const int64_t slot = i / width, column = i - slot * width, row = pieces.owners[slot];
-    if (row < 0) continue;
-    const int64_t begin = ceil_div(pointers[row], pieces.piece);
-    const int64_t end = ceil_div(pointers[row + 1], pieces.piece), reach = gap * kFanIn;
-    const bool finished = gap > 1 && end - begin <= gap;
-    if (finished || (slot - begin) % reach != 0) continue;
-    const int64_t stop = slot + reach < end ? slot + reach : end;
-    typename Reducer::Total total[1] = {};
+                int64_t width, int column_bits) {
+  using Total = typename Reducer::Total;
+  static_assert(sizeof(Total) <= sizeof(Pack<uint32_t, 4>));
+  Total* shared = static_cast<Total*>(block_scratch());
+  const int columns = 1 << column_bits, parts = kBlock >> column_bits;
+  const int part = threadIdx.x >> column_bits;
+  const int64_t first = pieces.count * blockIdx.x / gridDim.x;
+  const int64_t last = pieces.count * (blockIdx.x + 1) / gridDim.x;
+  for (int64_t piece = first; piece < last; ++piece) {
+    const int64_t row = pieces.owners[piece];
+    if (row < 0 || (piece > 0 && pieces.owners[piece - 1] == row)) continue;
+    const int64_t end = pieces.from(pointers[row + 1]);
+    for (int64_t left = blockIdx.y * columns; left < width; left += gridDim.y * columns) {
+      const int64_t column = left + (threadIdx.x & (columns - 1));
+      Total total[1] = {};
 #pragma unroll 4
-    for (int64_t from = slot; from < stop; from += gap) {
-      total[0] = reducer.join(total[0], pieces.totals[from * width + column]);
-    }
-    if (end - begin <= reach) {
-      reducer.store(row * width + column, total);
-    } else {
-      pieces.totals[i] = total[0];
+      for (int64_t slot = piece + part; slot < (column < width ? end : 0); slot += parts) {
+        total[0] = reducer.join(total[0], pieces.totals[slot * width + column]);
+      }
+      for (int distance = columns; distance < kWarp; distance *= 2) {
+        total[0] = reducer.join(total[0], shuffle_xor(total[0], distance));
+      }
+      shared[threadIdx.x] = total[0];
+      __syncthreads();
+      if (part == 0 && column < width) {
+        for (int warp = 1; warp < kBlockWarps; ++warp) {
+          total[0] = reducer.join(total[0], shared[warp * kWarp + threadIdx.x]);
+        }
+        reducer.store(row * width + column, total);
+      }
+      __syncthreads();
     }
   }
 }
 
-template <int V, class Reducer>
-void reduce_in_packs(const Device& device, const Reducer& reducer, const Rows& matrix,
-                     const DenseRows<typename Reducer::Input>& dense) {
+// The bits of the size of a piece. A usual row stays whole while there are enough rows to fill a
+// device, and wide rows get long pieces, which keeps the scratch near one Total per entry.
+inline int piece_bits(const Rows& matrix, int64_t width, int64_t least) {
+  constexpr int64_t kShortest = 128, kLongest = 4096, kEnoughPieces = 8192;
+  const int64_t usual = std::min(matrix.count / matrix.rows * 2, matrix.count / kEnoughPieces);
+  return bits_for(std::clamp(std::max({least, usual, width}), kShortest, kLongest));
+}
+
+template <class Walk, class Reducer>
+void reduce_by(const Device& device, const Reducer& reducer, const Rows& matrix,
+               const DenseRows<typename Reducer::Input>& dense) {
   using Total = typename Reducer::Total;
   if (matrix.rows == 0 || dense.width == 0) return;
-  const int column_bits = std::min(bits_for(dense.width / V), kWarpBits);
+  const auto panels = [](int64_t columns, int bits) {
+    return static_cast<unsigned>(std::min<int64_t>(ceil_div(columns, 1 << bits), UINT16_MAX));
+  };
+  const int64_t packs = dense.width / Walk::kPack;
+  const int column_bits = Walk::kOneColumn ? 0 : std::clamp(bits_for(packs), kLoadBits, kWarpBits);
   const int spare_bits = kWarpBits - column_bits;
   const int slice_bits =
       std::min(bits_for(matrix.count / matrix.rows / kLoadsInFlight), spare_bits);
-  const auto panels = static_cast<unsigned>(
-      std::min<int64_t>(ceil_div(dense.width / V, 1 << column_bits), UINT16_MAX));
-  // A piece of at least `width` entries keeps the scratch within one Total per entry.
-  Pieces<Total> pieces = {std::max<int64_t>(kStepsPerPiece << slice_bits, dense.width)};
+  Pieces<Total> pieces = {piece_bits(matrix, dense.width, Walk::kStepsPerPiece << slice_bits)};
   const auto reduce = [&](int64_t items, Groups groups, bool split) {
-    const dim3 grid(device.blocks_for(items << (groups.column_bits + groups.slice_bits)), panels);
-    device.launch(reduce_kernel<V, Reducer>, grid, reducer, matrix, dense, pieces, groups, split);
+    const dim3 grid(device.blocks_for(items << (groups.column_bits + groups.slice_bits)),
+                    panels(packs, column_bits));
+    device.launch(reduce_kernel<Walk, Reducer>, grid, reducer, matrix, dense, pieces, groups,
+                  split);
   };
-  reduce(matrix.rows, {column_bits, slice_bits}, false);
-  if (matrix.longest <= pieces.piece) return;
-
-  pieces.count = ceil_div(matrix.count, pieces.piece);
-  const Tensor owners = device.positions(pieces.count);
-  const Tensor totals = device.scratch<Total>(pieces.count * dense.width);
-  pieces.owners = mutable_data<int64_t>(owners);
-  pieces.totals = mutable_data<Total>(totals);
-  reduce(pieces.count, {column_bits, spare_bits}, true);
-  const dim3 grid(device.blocks_for(pieces.count * dense.width));
-  for (int64_t gap = 1; gap < ceil_div(matrix.longest, pieces.piece); gap *= kFanIn) {
-    device.launch(join_kernel<Reducer>, grid, reducer, matrix.pointers, pieces, dense.width, gap);
+  if (matrix.longest <= 1 << pieces.bits) {
+    return reduce(matrix.rows, {column_bits, slice_bits}, false);
   }
+
+  pieces.count = ceil_div(matrix.count, 1 << pieces.bits);
+  const int64_t words = ceil_div(dense.width * sizeof(Total), sizeof(int64_t));
+  const Tensor scratch = device.array({1 + words, pieces.count}, dtype_code<int64_t>());
+  pieces.owners = mutable_data<int64_t>(scratch);
+  pieces.totals = reinterpret_cast<Total*>(pieces.owners + pieces.count);
+  reduce(matrix.rows, {column_bits, slice_bits}, false);
+  reduce(pieces.count, {column_bits, spare_bits}, true);
+  // The grid is small, so that it ends soon where no row is long.
+  const int join_bits = std::min(bits_for(dense.width), kWarpBits);
+  const dim3 grid(ceil_div(device.blocks_for(pieces.count * kBlock), 8),
+                  panels(dense.width, join_bits));
+  device.launch(join_kernel<Reducer>, grid, reducer, matrix.pointers, pieces, dense.width,
+                join_bits);
 }
 
-// Uses packs of V elements where the dense operand allows. The result must be a new array.
+// For a dense operand of width 1. The result must be a new array.
+template <class Reducer>
+void reduce_vector(const Device& device, const Reducer& reducer, const Rows& matrix,
+                   const DenseRows<typename Reducer::Input>& dense) {
+  reduce_by<VectorWalk>(device, reducer, matrix, dense);
+}
+
+// Uses packs of V elements and 32-bit offsets where the dense operand allows.
 template <int V, class Reducer>
 void reduce_rows(const Device& device, const Reducer& reducer, const Rows& matrix,
                  const DenseRows<typename Reducer::Input>& dense) {
-  if (dense.divides_into(V)) {
-    reduce_in_packs<V>(device, reducer, matrix, dense);
-  } else {
-    reduce_in_packs<1>(device, reducer, matrix, dense);
+  const int64_t largest = UINT32_MAX, element = sizeof(typename Reducer::Input);
+  const bool narrow = matrix.cols < largest && dense.stride < largest / element;
+  if constexpr (V > 1) {
+    if (narrow && dense.divides_into(V)) {
+      return reduce_by<MatrixWalk<V, uint32_t>>(device, reducer, matrix, dense);
+    }
   }
+  if constexpr (Reducer::kTuned) {
+    if (narrow) return reduce_by<MatrixWalk<1, uint32_t>>(device, reducer, matrix, dense);
+  }
+  reduce_by<MatrixWalk<1, uint64_t>>(device, reducer, matrix, dense);
 }
 
 // The half of a reducer that sums of T share.
@@ -212,13 +229,16 @@ struct Summing {
 
   T* out;
 
-  __device__ Total join(Total a, Total b) const { return add(a, b); }
+  template <class Sum>
+  __device__ Sum join(Sum a, Sum b) const {
+    return add(a, b);
+  }
 
-  template <int V>
-  __device__ void store(int64_t at, const Total (&totals)[V]) const {
+  template <int V, class Sum>
+  __device__ void store(int64_t at, const Sum (&sums)[V]) const {
     Pack<T, V> pack;
 #pragma unroll
-    for (int v = 0; v < V; ++v) pack.at[v] = convert<T>(totals[v]);
+    for (int v = 0; v < V; ++v) pack.at[v] = convert<T>(sums[v]);
     store_pack<V>(out + at, pack);
   }
 };

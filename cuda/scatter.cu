@@ -1,7 +1,7 @@
 // out[key] += alpha * value, one thread per element: O(entries * width).
 //
-// Repeats are summed first, so no two threads meet and nothing is atomic. The only kernel that
-// writes to `out` is queued after everything that can fail.
+// Repeats are summed first, into padded runs, so no two threads meet and nothing is atomic. The
+// only kernel that writes to `out` is queued after everything that can fail.
 
 #include "steps.cuh"
 
@@ -14,8 +14,9 @@ void add_entries(const Device& device, const Entries& entries, double alpha, T* 
   const T* values = data<T>(entries.values);
   const int64_t width = entry_width(entries.values);
   for_each(device, entries.values.numel(), [=] __device__(int64_t i) {
-    const int64_t entry = width == 1 ? i : i / width;
-    T& target = out[keys[entry] * width + (i - entry * width)];
+    const int64_t entry = width == 1 ? i : i / width, key = keys[entry];
+    if (key < 0) return;
+    T& target = out[key * width + (i - entry * width)];
     target = add_scaled(target, values[i], alpha);
   });
 }
@@ -28,26 +29,23 @@ void scatter(const Device& device, const Entries& entries, double alpha, const T
   });
 }
 
-Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values) {
-  const Pattern pattern(pointers, indices, shape);
+Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+                int64_t facts) {
+  const Pattern pattern(pointers, indices, shape, facts);
   require_values(pattern, values);
   const Device device(values);
-  const Entries entries = canonical_entries(device, pattern, values, inspect(device, pattern));
   const Tensor out = device.array(with_tail(shape, values), dtype_code(values));
   device.fill_bytes(mutable_data<void>(out), 0, byte_size(out));
-  scatter(device, entries, 1, out);
+  scatter(device, summed_entries(device, pattern, values, Length::padded), 1, out);
   return out;
 }
 
 void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
-                 double alpha) {
-  const Pattern pattern(pointers, indices, shape);
-  require_values(pattern, values);
-  require_alike(out, values);
-  require(out.is_contiguous() && has_shape(out, with_tail(shape, values)),
-          "out must be contiguous and have the shape of the sparse operand");
+                 double alpha, int64_t facts) {
+  const Pattern pattern(pointers, indices, shape, facts);
+  operands::scatter_add(out, pattern, values);
   const Device device(out);
-  Entries entries = canonical_entries(device, pattern, values, inspect(device, pattern));
+  Entries entries = summed_entries(device, pattern, values, Length::padded);
   if (overlap(entries.values, out)) entries.values = copy_of(device, entries.values);
   scatter(device, entries, alpha, out);
 }

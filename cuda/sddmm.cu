@@ -7,59 +7,63 @@
 namespace sparsefix::gpu {
 namespace {
 
-template <int V, class T>
+// Up to this width a warp's sums of short sums are short themselves, and stay in Compute<T>.
+constexpr int64_t kShortRow = kWarp * kShortSum * kShortSum;
+
+template <int V, class T, class Sum>
 struct DotShare {
   Indices rows, cols;
+  int64_t row_count, col_count;
   DenseRows<T> x, y;
 
-  __device__ Wide<T> operator()(int64_t entry, int lane, int lanes) const {
-    const T* left = x.first + rows[entry] * x.stride;
-    const T* right = y.first + cols[entry] * y.stride;
-    Wide<T> total = {};
+  __device__ Sum operator()(int64_t entry, int lane, int lanes) const {
+    const int64_t row = rows[entry], col = cols[entry];
+    device_assert(within(row, row_count) && within(col, col_count), kBadIndex);
+    const T *left = x.first + row * x.stride, *right = y.first + col * y.stride;
+    const int64_t x_step = V == 1 ? x.step : 1, y_step = V == 1 ? y.step : 1;
+    Sum total = {};
     for (int64_t column = lane * V; column < x.width;) {
       Compute<T> sum = {};
 #pragma unroll 1
       for (int taken = 0; taken < kShortSum && column < x.width; taken += V, column += lanes * V) {
-        const Pack<T, V> a = load_pack<V>(left + column), b = load_pack<V>(right + column);
+        const Pack<T, V> a = load_pack<V>(left + column * x_step);
+        const Pack<T, V> b = load_pack<V>(right + column * y_step);
 #pragma unroll
         for (int v = 0; v < V; ++v) sum = add_product(sum, a.at[v], b.at[v]);
       }
-      total = add(total, convert<Wide<T>>(sum));
+      total = add(total, convert<Sum>(sum));
     }
     return total;
   }
 };
 
-template <int V, class T>
-void dot_rows(const Device& device, const DotShare<V, T>& share, const Tensor& out) {
+template <int V, class T, class Sum>
+void dot_rows(const Device& device, const Pattern& matrix, Indices rows, DenseRows<T> x,
+              DenseRows<T> y, const Tensor& out) {
   // Eight lanes read a whole cache line, and more only pay off once each has several packs.
-  const int bits = bits_for(share.x.width / V);
-  sum_shares<T>(device, out, std::min(bits, std::clamp(bits - 2, 3, kWarpBits)), share);
+  const int bits = bits_for(x.width / V);
+  sum_shares<T>(device, out, std::min(bits, std::clamp(bits - 2, 3, kWarpBits)),
+                DotShare<V, T, Sum>{rows, columns(matrix), matrix.rows(), matrix.cols(), x, y});
 }
 
-Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x, Tensor y) {
-  const Pattern matrix(pointers, indices, shape);
-  require(matrix.dims() == 2, "expected the pattern of a matrix");
-  require_alike(x, y);
-  require_dense(x, matrix.rows());
-  require_dense(y, matrix.cols());
-  require(x.size(1) == y.size(1), "x and y must have the same number of columns");
-  require(x.device() == matrix.indices.device(), "indices and x must share a device");
+Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x, Tensor y,
+             int64_t facts) {
+  const Pattern matrix(pointers, indices, shape, facts);
+  operands::sddmm(matrix, x, y);
   const Device device(x);
-  inspect(device, matrix);
   const Tensor out = device.array({matrix.count}, dtype_code(x));
-  const Tensor entry_rows = rows_of(device, matrix);
-  const Indices rows = reader(entry_rows), cols = columns(matrix);
-  const DenseOperand x_operand(x), y_operand(y);
+  // Coordinates begin with their rows.
+  const Tensor rows = matrix.compressed() ? rows_of(device, matrix, Order::any) : matrix.indices;
+  const DenseOperand x_operand(x, matrix.count), y_operand(y, matrix.count);
   dispatch_value(x, [&](auto zero) {
     using T = decltype(zero);
     constexpr int kPack = is_real_float<T> ? pack_size<T> : 1;
     const DenseRows<T> left = x_operand.rows<T>(), right = y_operand.rows<T>();
-    if (left.divides_into(kPack) && right.divides_into(kPack)) {
-      dot_rows<kPack, T>(device, {rows, cols, left, right}, out);
-    } else {
-      dot_rows<1, T>(device, {rows, cols, left, right}, out);
-    }
+    const bool in_packs = left.divides_into(kPack) && right.divides_into(kPack);
+    const auto run = left.width > kShortRow ? dot_rows<1, T, Wide<T>>
+                     : in_packs             ? dot_rows<kPack, T, Compute<T>>
+                                            : dot_rows<1, T, Compute<T>>;
+    run(device, matrix, reader(rows), left, right, out);
   });
   return out;
 }

@@ -11,6 +11,7 @@ template <class T>
 struct Sum : Summing<T> {
   using Partial = Wide<T>;
   struct Unit {};
+  static constexpr bool kTuned = false;
 
   __device__ Unit factor(int64_t) const { return {}; }
   __device__ Partial step(Partial sum, Unit, T input, int64_t) const {
@@ -19,12 +20,12 @@ struct Sum : Summing<T> {
 };
 
 Tensor segment_sum(Tensor values, Tensor order, Tensor offsets) {
-  require(values.dim() > 0 && offsets.numel() > 0, "expected entries and at least one offset");
-  require(values.device() == order.device(), "order and values must share a device");
+  operands::segment_sum(values, order, offsets);
   const Pattern runs(offsets, order, {offsets.numel() - 1, values.size(0)});
   const Device device(values);
-  const int64_t longest = inspect(device, runs).longest;
-  return sum_rows(device, rows_view(*runs.pointers, runs.indices, longest), packed(values));
+  const Tensor out = sum_rows(device, rows_view(runs), packed(values));
+  if (out.numel() == 0) verify(device, runs, Order::any);
+  return out;
 }
 
 }  // namespace
@@ -35,8 +36,10 @@ Tensor sum_rows(const Device& device, const Rows& runs, const Tensor& values) {
   dispatch_value(values, [&](auto zero) {
     using T = decltype(zero);
     constexpr int kPack = is_real_float<T> ? pack_size<T> : 1;
-    reduce_rows<kPack>(device, Sum<T>{{mutable_data<T>(out)}}, runs,
-                       {data<T>(values), width, width});
+    const Sum<T> sum = {{mutable_data<T>(out)}};
+    const DenseRows<T> dense = {data<T>(values), width, width, 1};
+    if (width == 1) return reduce_vector(device, sum, runs, dense);
+    reduce_rows<kPack>(device, sum, runs, dense);
   });
   return out;
 }

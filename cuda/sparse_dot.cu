@@ -47,30 +47,29 @@ SparseMatrix<T> view(const Pattern& pattern, const Tensor& values) {
   return {reader(*pattern.pointers), reader(pattern.indices), data<T>(values)};
 }
 
+int64_t mean_length(const Pattern& matrix) {
+  return matrix.count / std::max<int64_t>(matrix.rows(), 1);
+}
+
 Tensor sparse_dot(Tensor pointers, Tensor indices, Shape shape, Tensor a_pointers, Tensor a_indices,
                   Shape a_shape, Tensor a_values, Tensor b_pointers, Tensor b_indices,
-                  Shape b_shape, Tensor b_values) {
-  const Pattern matrix(pointers, indices, shape);
-  const Pattern a(a_pointers, a_indices, a_shape), b(b_pointers, b_indices, b_shape);
-  require(indices.device() == a_indices.device(), "the patterns must share a device");
-  require_alike(a, b);
-  require_matrix(a, a_values);
-  require_matrix(b, b_values);
-  require_alike(a_values, b_values);
-  require(a.rows() == matrix.rows() && b.rows() == matrix.cols() && a.cols() == b.cols(),
-          "the shapes of the operands do not agree");
+                  Shape b_shape, Tensor b_values, int64_t facts, int64_t a_facts, int64_t b_facts) {
+  const Pattern matrix(pointers, indices, shape, facts);
+  const Pattern a(a_pointers, a_indices, a_shape, a_facts);
+  const Pattern b(b_pointers, b_indices, b_shape, b_facts);
+  operands::sparse_dot(matrix, a, a_values, b, b_values);
   const Device device(a_values);
-  const std::vector<Verdict> verdicts = inspect(device, {&matrix, &a, &b});
-  require_canonical(verdicts[1]);
-  require_canonical(verdicts[2]);
+  verify(device, a, Order::canonical);
+  verify(device, b, Order::canonical);
   const Tensor out = device.array({matrix.count}, dtype_code(a_values));
-  const Tensor rows = rows_of(device, matrix), left = packed(a_values), right = packed(b_values);
-  const int64_t longest_walk = std::min(verdicts[1].longest, verdicts[2].longest);
+  const Tensor rows = rows_of(device, matrix, Order::any);
+  const Tensor left = packed(a_values), right = packed(b_values);
+  const int64_t usual_walk = std::min(mean_length(a), mean_length(b));
   dispatch_value(out, [&](auto zero) {
     using T = decltype(zero);
     const SparseDotShare<T> share = {reader(rows), columns(matrix), view<T>(a, left),
                                      view<T>(b, right)};
-    sum_shares<T>(device, out, std::min(bits_for(longest_walk / 4), kWarpBits), share);
+    sum_shares<T>(device, out, std::clamp(bits_for(usual_walk), 2, kWarpBits), share);
   });
   return out;
 }

@@ -3,6 +3,9 @@
 //
 // There can be far more products than entries, so whole rows are taken in slabs. A row has at most
 // as many products as b has entries, which keeps a slab in proportion to the operands.
+//
+// The host waits for the number of products, for the slabs' edges if there are several, and for the
+// size of each slab's result.
 
 #include "steps.cuh"
 
@@ -29,14 +32,13 @@ Tensor count_products(const Device& device, const Pattern& a, const Pattern& b) 
   });
 }
 
-// A row of the result is no shorter than the mean of the rows of b that it adds up.
-int64_t least_entries(const Device& device, const Operands& in) {
+// Running totals. A row of the result is no shorter than the mean of the rows of b that it adds up.
+Tensor least_entries(const Device& device, const Operands& in) {
   const Indices pointers = reader(*in.a.pointers), before = reader(in.products_before);
-  const Tensor totals = running_total(device, in.a.rows(), [=] __device__(int64_t r) -> int64_t {
+  return running_total(device, in.a.rows(), [=] __device__(int64_t r) -> int64_t {
     const int64_t begin = pointers[r], end = pointers[r + 1];
     return begin == end ? 0 : (before[end] - before[begin]) / (end - begin);
   });
-  return last_of(device, totals);
 }
 
 // Lets a result that cannot fit fail before it is computed. The trial array is released at once.
@@ -52,7 +54,7 @@ std::vector<Cut> cut_into_slabs(const Device& device, const Operands& in, int64_
   const int64_t budget = std::max(4 * device.thread_limit(), count + in.b.count);
   const int64_t slabs = ceil_div(products, budget);
   if (slabs <= 1) return {{0, 0}, {rows, products}};
-  require_room(device, in, least_entries(device, in));
+  const Tensor totals = least_entries(device, in);
   const Tensor scratch = device.scratch<Cut>(slabs + 1);
   const Indices pointers = reader(*in.a.pointers), before = reader(in.products_before);
   Cut* cuts = mutable_data<Cut>(scratch);
@@ -60,33 +62,44 @@ std::vector<Cut> cut_into_slabs(const Device& device, const Operands& in, int64_
     const int64_t row = lower_bound(pointers, 0, rows, lower_bound(before, 0, count, s * budget));
     cuts[s] = {row, before[pointers[row]]};
   });
-  return device.read(cuts, slabs + 1);
+  std::vector<Cut> found(slabs + 1);
+  int64_t least;
+  device.fetch(
+      {{&least, last_of(totals), sizeof least}, {found.data(), cuts, found.size() * sizeof(Cut)}});
+  require_room(device, in, least);
+  return found;
 }
 
 // The keys count from the slab's first row, which leaves fewer bits to sort.
 Entries multiply_slab(const Device& device, const Operands& in, Cut begin, Cut end) {
   const int64_t count = end.product - begin.product, a_count = in.a.count, cols = in.b.cols();
   const int64_t bound = (end.row - begin.row) * cols, largest = std::max(a_count, in.b.count);
-  const Tensor keys = device.indices(count, std::max(bound, count));
+  const Sorted unsorted = sorting_arrays(device, count, bound);
   const Tensor lefts = device.indices(count, largest), rights = device.indices(count, largest);
   const Indices before = reader(in.products_before), rows = reader(in.a_rows);
   const Indices inner = reader(in.a.indices);
   const Indices b_pointers = reader(*in.b.pointers), b_indices = reader(in.b.indices);
-  const IndexWriter key = writer(keys), left = writer(lefts), right = writer(rights);
+  const IndexWriter key = writer(unsorted.keys), order = writer(unsorted.order);
+  const IndexWriter left = writer(lefts), right = writer(rights);
   for_each(device, count, [=] __device__(int64_t p) {
     const int64_t product = begin.product + p, i = segment_of(before, a_count, product);
     const int64_t j = b_pointers[inner[i]] + (product - before[i]);
     key.set(p, (rows[i] - begin.row) * cols + b_indices[j]);
+    order.set(p, p);
     left.set(p, i);
     right.set(p, j);
   });
   // Summing the runs is a product of a sparse matrix, one row per run, with b's values.
-  const Runs runs = find_runs(device, keys, bound);
-  const Tensor sources = gather_values(device, rights, runs.order);
+  const Sorted sorted = sort_keys(device, unsorted, bound);
+  const Runs runs = find_runs(device, reader(sorted.keys), count, Length::exact);
+  const Tensor sources = gather_values(device, rights, sorted.order);
   const Tensor factors =
-      gather_values(device, in.a_values, gather_values(device, lefts, runs.order));
-  const Rows matrix = rows_view(runs.offsets, sources, std::min(in.longest_run, count));
-  return {runs.keys, multiply_rows(device, matrix, factors, in.b_values)};
+      gather_values(device, in.a_values, gather_values(device, lefts, sorted.order));
+  const int64_t longest = std::min(in.longest_run, count - runs.keys.numel() + 1);
+  const Rows matrix = rows_view(runs.offsets, reader(sources), count, in.b.count, longest);
+  const Tensor sums = device.array({matrix.rows}, dtype_code(factors));
+  multiply_rows(device, matrix, factors, in.b_values, sums);
+  return {runs.keys, sums};
 }
 
 Entries concatenate(const Device& device, const std::vector<Entries>& slabs,
@@ -102,7 +115,7 @@ Entries concatenate(const Device& device, const std::vector<Entries>& slabs,
     const int64_t shift = cuts[s].row * cols, bytes = byte_size(slabs[s].values);
     for_each(device, slabs[s].keys.numel(),
              [=] __device__(int64_t e) { keys[e] = from[e] + shift; });
-    device.copy(values, data<void>(slabs[s].values), bytes, cudaMemcpyDeviceToDevice);
+    device.copy(values, data<void>(slabs[s].values), bytes);
     keys += slabs[s].keys.numel();
     values += bytes;
   }
@@ -110,7 +123,8 @@ Entries concatenate(const Device& device, const std::vector<Entries>& slabs,
 }
 
 Entries multiply(const Device& device, const Operands& in) {
-  const std::vector<Cut> cuts = cut_into_slabs(device, in, last_of(device, in.products_before));
+  const int64_t products = device.read(last_of(in.products_before));
+  const std::vector<Cut> cuts = cut_into_slabs(device, in, products);
   std::vector<Entries> slabs;
   for (size_t s = 0; s + 1 < cuts.size(); ++s) {
     slabs.push_back(multiply_slab(device, in, cuts[s], cuts[s + 1]));
@@ -119,22 +133,17 @@ Entries multiply(const Device& device, const Operands& in) {
 }
 
 Triple spgemm(Tensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
-              Tensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values) {
-  const Pattern a(a_pointers, a_indices, a_shape), b(b_pointers, b_indices, b_shape);
-  require_alike(a, b);
-  require_matrix(a, a_values);
-  require_matrix(b, b_values);
-  require_alike(a_values, b_values);
-  require(a.cols() == b.rows(), "the shapes of the operands do not agree");
-  require(a.rows() == 0 || b.cols() <= INT64_MAX / a.rows(),
-          "a shape must have fewer than 2^63 positions");
+              Tensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values, int64_t a_facts,
+              int64_t b_facts) {
+  const Pattern a(a_pointers, a_indices, a_shape, a_facts);
+  const Pattern b(b_pointers, b_indices, b_shape, b_facts);
+  operands::spgemm(a, a_values, b, b_values);
   const Device device(a_values);
-  const std::vector<Verdict> verdicts = inspect(device, {&a, &b});
-  require_canonical(verdicts[0]);
-  require_canonical(verdicts[1]);
+  verify(device, b, Order::canonical);
+  const Tensor a_rows = rows_of(device, a, Order::canonical);
   const Entries product =
-      multiply(device, {a, b, packed(a_values), packed(b_values), rows_of(device, a),
-                        count_products(device, a, b), verdicts[0].longest});
+      multiply(device, {a, b, packed(a_values), packed(b_values), a_rows,
+                        count_products(device, a, b), a.facts.longest(a.cols())});
   const Arrays out = pattern_of(device, product.keys, a, {a.rows(), b.cols()});
   return {product.values, out.pointers, out.indices};
 }

@@ -17,6 +17,7 @@ struct Extreme {
   using Input = T;
   using Partial = Candidate<T>;
   using Total = Candidate<T>;
+  static constexpr bool kTuned = false;
 
   const T* values;
   bool minimum, positions;
@@ -52,17 +53,16 @@ struct Extreme {
 };
 
 Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values, Tensor dense,
-                    bool minimum, bool positions) {
-  const Pattern matrix(pointers, indices, shape);
-  require_matrix(matrix, values);
-  require_alike(values, dense);
-  require_dense(dense, matrix.cols());
+                    bool minimum, bool positions, int64_t facts) {
+  const Pattern matrix(pointers, indices, shape, facts);
+  operands::spmm(matrix, values, dense, false);
   const Device device(dense);
-  const Rows rows = rows_view(*matrix.pointers, matrix.indices, inspect(device, matrix).longest);
-  const DenseOperand operand(dense);
+  const Rows rows = rows_view(matrix);
+  const DenseOperand operand(dense, matrix.count);
   const Tensor factors = packed(values);
   const Tensor out = device.array({matrix.rows(), dense.size(1)},
                                   positions ? dtype_code<int64_t>() : dtype_code(dense));
+  if (out.numel() == 0) verify(device, matrix, Order::any);
   dispatch_value(dense, [&](auto zero) {
     using T = decltype(zero);
     if constexpr (is_complex<T>) {

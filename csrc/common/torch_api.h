@@ -42,11 +42,6 @@ T* mutable_data(const Tensor& tensor) {
   return static_cast<T*>(tensor.mutable_data_ptr());
 }
 
-// The tensor itself, or a contiguous copy.
-inline Tensor packed(const Tensor& tensor) {
-  return tensor.is_contiguous() ? tensor : torch::stable::contiguous(tensor);
-}
-
 inline int32_t dtype_code(const Tensor& tensor) {
   int32_t code;
   TORCH_ERROR_CODE_CHECK(aoti_torch_get_dtype(tensor.get(), &code));
@@ -91,6 +86,14 @@ inline Tensor empty(const Tensor& like, const Shape& shape, int32_t dtype) {
   require(status == AOTI_TORCH_SUCCESS, "out of memory: cannot allocate ", step, " elements of ",
           aoti_torch_dtype_element_size(dtype), " bytes");
   return Tensor(handle);
+}
+
+// The tensor itself, or a contiguous copy. `empty` allocates it, and so names a lack of memory.
+inline Tensor packed(const Tensor& tensor) {
+  if (tensor.is_contiguous()) return tensor;
+  const auto sizes = tensor.sizes();
+  Tensor copy = empty(tensor, Shape(sizes.begin(), sizes.end()), dtype_code(tensor));
+  return torch::stable::copy_(copy, tensor);
 }
 
 template <class... Types, class F>

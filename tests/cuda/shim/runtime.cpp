@@ -7,6 +7,8 @@
 #include <cstdio>
 #include <cstdlib>
 #include <cstring>
+#include <mutex>
+#include <string>
 #include <vector>
 
 struct EmulatedStream {
@@ -17,7 +19,20 @@ struct EmulatedStream {
 namespace {
 
 thread_local EmulatedStream current;
-std::atomic<int64_t> synchronisations{0};
+thread_local std::string assertion;
+std::atomic<int64_t> synchronisations{0}, launches{0}, pageable_copies{0};
+
+std::mutex pinning;
+std::vector<std::pair<const char*, const char*>> pinned;
+
+bool is_pinned(const void* memory, size_t bytes) {
+  const std::lock_guard<std::mutex> lock(pinning);
+  const char* first = static_cast<const char*>(memory);
+  for (const auto& [begin, end] : pinned) {
+    if (first >= begin && first + bytes <= end) return true;
+  }
+  return false;
+}
 
 }  // namespace
 
@@ -32,9 +47,33 @@ void shim::expect_current(cudaStream_t stream) {
   expect(current.guards > 0, "work must run under a device guard");
 }
 
+cudaError_t shim::launch(const cudaLaunchConfig_t& config, const std::function<void()>& thread) {
+  expect_current(config.stream);
+  ++launches;
+  const char* claim = run_grid(config.gridDim, config.blockDim, thread);
+  if (claim == nullptr) return cudaSuccess;
+  assertion = std::string("device-side assert triggered: ") + claim;
+  return cudaErrorAssert;
+}
+
 cudaError_t cudaGetLastError() { return cudaSuccess; }
 
-const char* cudaGetErrorString(cudaError_t) { return "invalid argument"; }
+const char* cudaGetErrorString(cudaError_t status) {
+  return status == cudaErrorAssert ? assertion.c_str() : "invalid argument";
+}
+
+cudaError_t cudaGetDeviceCount(int* count) {
+  *count = 1;
+  return cudaSuccess;
+}
+
+cudaError_t cudaHostAlloc(void** memory, size_t bytes, unsigned) {
+  const std::lock_guard<std::mutex> lock(pinning);
+  char* first = new char[bytes];
+  pinned.emplace_back(first, first + bytes);
+  *memory = first;
+  return cudaSuccess;
+}
 
 // With one processor, inputs of a few thousand elements reach the grid-stride loops.
 cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr, int) {
@@ -55,6 +94,7 @@ cudaError_t cudaMemcpyAsync(void* to, const void* from, size_t bytes, cudaMemcpy
     const char* first = static_cast<const char*>(from);
     stream->in_flight.emplace_back(to, std::vector<char>(first, first + bytes));
     std::memset(to, 0xa5, bytes);
+    pageable_copies += !is_pinned(to, bytes);
   } else {
     std::memcpy(to, from, bytes);
   }
@@ -88,4 +128,6 @@ AOTITorchError aoti_torch_delete_cuda_guard(CUDAGuardHandle) {
 }
 
 __attribute__((visibility("default"))) int64_t shim_synchronisations() { return synchronisations; }
+__attribute__((visibility("default"))) int64_t shim_launches() { return launches; }
+__attribute__((visibility("default"))) int64_t shim_pageable_copies() { return pageable_copies; }
 }

@@ -1,17 +1,20 @@
 // Plays out a grid on one host thread. Each thread of a block is a fiber that runs until it ends or
 // reaches a shuffle or a barrier. A warp goes as far as it can before the next one starts, and a
 // seeded coin runs a launch's blocks, warps and lanes backwards, so code that relies on an order
-// goes wrong.
+// goes wrong. A thread whose assertion fails ends, and the others run on with rubbish in the place
+// of its shuffles, so each must keep within bounds by itself.
 //
 // This file is built without sanitizers, which do not follow a change of stack.
 
 #include <cuda_runtime.h>
+#include <sanitizer/asan_interface.h>
 #include <sys/mman.h>
 #include <ucontext.h>
 
 #include <algorithm>
 #include <mutex>
 #include <random>
+#include <utility>
 
 dim3 gridDim, blockDim, blockIdx, threadIdx;
 
@@ -23,7 +26,7 @@ namespace {
 constexpr unsigned kWarp = 32, kMostThreads = 1024;
 constexpr size_t kStackBytes = 64 << 10;
 
-enum class State { at_shuffle, at_barrier, done };
+enum class State { at_shuffle, at_barrier, done, trapped };
 
 // What __builtin_setjmp saves. Unlike swapcontext it makes no system call. The functions that jump
 // are `noipa`, or their callers would keep values in registers that only seem to be left alone.
@@ -33,7 +36,9 @@ struct Fiber {
   bool started;
   State state;
   unsigned offered, received;
-  int distance;
+  int source;  // the lane that it reads
+  int kind;    // what all the lanes at one shuffle agree on
+  void* stack;
   Place place;
 };
 
@@ -41,6 +46,7 @@ Fiber fibers[kMostThreads];
 Place scheduler;
 const std::function<void()>* body;
 bool backwards;
+const char* failed_claim;
 
 [[noreturn]] __attribute__((noipa)) void jump(Place& to) { __builtin_longjmp(to, 1); }
 
@@ -62,9 +68,13 @@ void serve() {
   fiber.started = true;
   getcontext(&context);
   context.uc_stack.ss_size = kStackBytes;
-  context.uc_stack.ss_sp =
-      mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
-  shim::expect(context.uc_stack.ss_sp != MAP_FAILED, "no memory for a thread's stack");
+  if (fiber.stack == nullptr) {
+    fiber.stack =
+        mmap(nullptr, kStackBytes, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+    shim::expect(fiber.stack != MAP_FAILED, "no memory for a thread's stack");
+  }
+  __asan_unpoison_memory_region(fiber.stack, kStackBytes);  // a trap leaves frames behind
+  context.uc_stack.ss_sp = fiber.stack;
   makecontext(&context, serve, 0);
   setcontext(&context);
   __builtin_unreachable();
@@ -87,20 +97,43 @@ unsigned count_in(State state, unsigned first, unsigned count) {
 
 void run_warp(unsigned first) {
   for (;;) {
-    for (unsigned lane = 0; lane < kWarp; ++lane) resume(first + in_turn(lane, kWarp));
+    for (unsigned lane = 0; lane < kWarp; ++lane) {
+      const unsigned thread = first + in_turn(lane, kWarp);
+      if (fibers[thread].state != State::trapped) resume(thread);
+    }
     const unsigned waiting = count_in(State::at_shuffle, first, kWarp);
     if (waiting == 0) return;
-    shim::expect(waiting == kWarp, "every lane of a warp must reach a shuffle");
+    shim::expect(waiting + count_in(State::trapped, first, kWarp) == kWarp,
+                 "every lane of a warp must reach a shuffle");
     for (unsigned lane = 0; lane < kWarp; ++lane) {
       Fiber& fiber = fibers[first + lane];
-      shim::expect(fiber.distance == fibers[first].distance, "lanes must reach the same shuffle");
-      fiber.received = fibers[first + (lane ^ fiber.distance)].offered;
+      const Fiber& source = fibers[first + fiber.source];
+      const bool met = fiber.state == State::at_shuffle && source.state == State::at_shuffle;
+      shim::expect(!met || fiber.kind == source.kind, "lanes must reach the same shuffle");
+      fiber.received = met ? source.offered : 0x5a5a5a5a;
     }
   }
 }
 
+unsigned exchange(unsigned mask, unsigned value, int source, int kind) {
+  shim::expect(mask == 0xffffffffu, "a shuffle must name the whole warp");
+  shim::expect(source >= 0 && source < int{kWarp}, "a shuffle must stay inside its warp");
+  Fiber& self = fibers[threadIdx.x];
+  self.offered = value;
+  self.source = source;
+  self.kind = kind;
+  pause_at(State::at_shuffle);
+  return self.received;
+}
+
 void run_block() {
   std::fill(__start_shared_memory, __stop_shared_memory, 0x5a);
+  for (unsigned thread = 0; thread < blockDim.x; ++thread) {
+    Fiber& fiber = fibers[thread];
+    if (fiber.state != State::trapped) continue;
+    fiber.started = false;
+    fiber.state = State::done;
+  }
   const unsigned warps = blockDim.x / kWarp;
   for (;;) {
     for (unsigned warp = 0; warp < warps; ++warp) run_warp(in_turn(warp, warps) * kWarp);
@@ -113,18 +146,22 @@ void run_block() {
 }  // namespace
 
 unsigned __shfl_xor_sync(unsigned mask, unsigned value, int distance) {
-  shim::expect(mask == 0xffffffffu, "a shuffle must name the whole warp");
-  shim::expect(distance > 0 && distance < int{kWarp}, "a shuffle must stay inside its warp");
-  Fiber& self = fibers[threadIdx.x];
-  self.offered = value;
-  self.distance = distance;
-  pause_at(State::at_shuffle);
-  return self.received;
+  return exchange(mask, value, threadIdx.x % kWarp ^ distance, distance);
+}
+
+unsigned __shfl_sync(unsigned mask, unsigned value, int source) {
+  return exchange(mask, value, source, 0);
+}
+
+void shim::trap(const char* claim) {
+  expect(body != nullptr, claim);
+  if (failed_claim == nullptr) failed_claim = claim;
+  pause_at(State::trapped);
 }
 
 void __syncthreads() { pause_at(State::at_barrier); }
 
-void shim::run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
+const char* shim::run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) {
   expect(grid.x >= 1 && grid.x <= INT32_MAX && grid.y >= 1 && grid.y <= UINT16_MAX && grid.z == 1,
          "the grid must be within CUDA's limits");
   expect(
@@ -144,4 +181,6 @@ void shim::run_grid(dim3 grid, dim3 block, const std::function<void()>& thread) 
       run_block();
     }
   }
+  body = nullptr;
+  return std::exchange(failed_claim, nullptr);
 }
