@@ -16,8 +16,7 @@ namespace sparsefix::gpu {
 
 inline constexpr int kWarpBits = 5;
 inline constexpr int kWarp = 1 << kWarpBits;
-inline constexpr int kBlockBits = 8;
-inline constexpr int kBlock = 1 << kBlockBits;
+inline constexpr int kBlock = 256;
 
 inline void require_success(cudaError_t status) {
   if (status == cudaSuccess) return;
@@ -49,7 +48,7 @@ class Device {
 
   cudaStream_t stream() const { return stream_; }
 
-  // The largest grid that is launched. It fills the device several times over.
+  // The largest grid of a loop that strides. It fills the device several times over.
   int64_t thread_limit() const { return block_limit_ * kBlock; }
 
   unsigned blocks_for(int64_t threads) const {

@@ -80,12 +80,17 @@ struct DenseRows {
   }
 };
 
-// Holds a matrix or a vector of which `reads` rows are read. Rows that are not contiguous are
+// Holds a tensor as a matrix, of which `reads` rows are read. Rows that are not contiguous are
 // copied unless few of them are read, and an expanded row is copied once.
 class DenseOperand {
  public:
   DenseOperand(const Tensor& dense, int64_t reads)
-      : storage_(dense), width_(dense.dim() == 2 ? dense.size(1) : 1), stride_(dense.stride(0)) {
+      : storage_(dense), width_(entry_width(dense)), stride_(dense.stride(0)) {
+    if (dense.dim() > 2) {
+      storage_ = packed(dense);
+      stride_ = width_;
+      return;
+    }
     if (width_ <= 1 || dense.size(0) == 0 || dense.stride(1) == 1) return;
     if (stride_ != 0 && reads < dense.size(0) / 4) {
       step_ = dense.stride(1);

@@ -61,48 +61,44 @@ __device__ Task piece_task(const Rows& matrix, const Pieces<Total>& pieces, int6
   return {true, {begin, static_cast<int>((cut + size < row_end ? cut + size : row_end) - begin)}};
 }
 
-// Reduces every short row into the result or, with `split`, every piece into its slot. A piece has
-// a whole warp.
+// Reduces every short row into the result or, with `split`, every piece into its slot. A group has
+// one task, which saves registers and lets the device even out the rows' lengths. The grid's second
+// dimension counts panels of columns from `first_panel`.
 template <class Walk, class Reducer>
 __global__ void __launch_bounds__(kBlock)
     reduce_kernel(Reducer reducer, Rows matrix, DenseRows<typename Reducer::Input> dense,
-                  Pieces<typename Reducer::Total> pieces, Groups groups, bool split) {
+                  Pieces<typename Reducer::Total> pieces, Groups groups, int64_t first_panel,
+                  bool split) {
   constexpr int V = Walk::kPack;
   const int column_bits = Walk::kOneColumn ? 0 : groups.column_bits;
-  const int64_t width = Walk::kOneColumn ? 1 : dense.width;
   const int column_lanes = 1 << column_bits, group_bits = column_bits + groups.slice_bits;
   const int lanes = 1 << group_bits, lane = threadIdx.x & (lanes - 1);
-  const int64_t items = split ? pieces.count : matrix.rows;
-  const int64_t per_block = kBlock >> group_bits, panel = column_lanes * V;
-  bool valid = true, broken = false;
-  for (int64_t left = blockIdx.y * panel; left < width; left += gridDim.y * panel) {
-    const int64_t column = left + (lane & (column_lanes - 1)) * V;
-    for (int64_t first = blockIdx.x * per_block; first < items; first += gridDim.x * per_block) {
-      const int64_t item = first + (threadIdx.x >> group_bits);
-      const Task task = item >= items ? Task{}
-                        : split       ? piece_task(matrix, pieces, item)
-                                      : row_task(matrix, pieces, item, left == 0, lane, lanes);
-      broken |= task.broken;
-      if (lanes == kWarp && !task.wanted) continue;
-      typename Reducer::Partial sums[V];
-      valid &= Walk::run(reducer, matrix, dense, column, task.span, groups, sums);
-      for (int distance = column_lanes; distance < lanes; distance *= 2) {
+  const int64_t width = Walk::kOneColumn ? 1 : dense.width;
+  const int64_t panel = Walk::kOneColumn ? 0 : first_panel + blockIdx.y;
+  const int64_t column = ((panel << column_bits) + (lane & (column_lanes - 1))) * V;
+  const int64_t item = thread_number() >> group_bits;
+  const Task task = item >= (split ? pieces.count : matrix.rows) ? Task{}
+                    : split ? piece_task(matrix, pieces, item)
+                            : row_task(matrix, pieces, item, panel == 0, lane, lanes);
+  bool valid = true;
+  if (task.wanted || lanes < kWarp) {
+    typename Reducer::Partial sums[V];
+    valid = Walk::run(reducer, matrix, dense, column, task.span, groups, sums);
+    for (int distance = column_lanes; distance < lanes; distance *= 2) {
 #pragma unroll
-        for (int v = 0; v < V; ++v) sums[v] = reducer.join(sums[v], shuffle_xor(sums[v], distance));
-      }
-      if (!task.wanted || lane >= column_lanes || column >= width) continue;
-      if (split) {
+      for (int v = 0; v < V; ++v) sums[v] = reducer.join(sums[v], shuffle_xor(sums[v], distance));
+    }
+    const bool stores = task.wanted && lane < column_lanes && column < width;
+    if (stores && split) {
 #pragma unroll
-        for (int v = 0; v < V; ++v) {
-          pieces.totals[item * width + column + v] = convert<typename Reducer::Total>(sums[v]);
-        }
-      } else {
-        reducer.store(item * width + column, sums);
+      for (int v = 0; v < V; ++v) {
+        pieces.totals[item * width + column + v] = convert<typename Reducer::Total>(sums[v]);
       }
+    } else if (stores) {
+      reducer.store(item * width + column, sums);
     }
   }
-  device_assert(!broken, kBadPointer);
-  device_assert(valid, kBadIndex);
+  device_assert(valid && !task.broken, task.broken ? kBadPointer : kBadIndex);
 }
 
 // Room for a Total from each thread of the block.
@@ -163,9 +159,7 @@ void reduce_by(const Device& device, const Reducer& reducer, const Rows& matrix,
                const DenseRows<typename Reducer::Input>& dense) {
   using Total = typename Reducer::Total;
   if (matrix.rows == 0 || dense.width == 0) return;
-  const auto panels = [](int64_t columns, int bits) {
-    return static_cast<unsigned>(std::min<int64_t>(ceil_div(columns, 1 << bits), UINT16_MAX));
-  };
+  constexpr int64_t kMostPanels = UINT16_MAX;
   const int64_t packs = dense.width / Walk::kPack;
   const int column_bits = Walk::kOneColumn ? 0 : std::clamp(bits_for(packs), kLoadBits, kWarpBits);
   const int spare_bits = kWarpBits - column_bits;
@@ -173,10 +167,14 @@ void reduce_by(const Device& device, const Reducer& reducer, const Rows& matrix,
       std::min(bits_for(matrix.count / matrix.rows / kLoadsInFlight), spare_bits);
   Pieces<Total> pieces = {piece_bits(matrix, dense.width, Walk::kStepsPerPiece << slice_bits)};
   const auto reduce = [&](int64_t items, Groups groups, bool split) {
-    const dim3 grid(device.blocks_for(items << (groups.column_bits + groups.slice_bits)),
-                    panels(packs, column_bits));
-    device.launch(reduce_kernel<Walk, Reducer>, grid, reducer, matrix, dense, pieces, groups,
-                  split);
+    const int64_t blocks = ceil_div(items, kBlock >> (groups.column_bits + groups.slice_bits));
+    const int64_t panels = ceil_div(packs, 1 << column_bits);
+    require(blocks <= INT32_MAX, "the matrix has more rows than a CUDA grid can cover");
+    for (int64_t first = 0; first < panels; first += kMostPanels) {
+      device.launch(reduce_kernel<Walk, Reducer>,
+                    dim3(blocks, std::min(panels - first, kMostPanels)), reducer, matrix, dense,
+                    pieces, groups, first, split);
+    }
   };
   if (matrix.longest <= 1 << pieces.bits) {
     return reduce(matrix.rows, {column_bits, slice_bits}, false);
@@ -192,7 +190,7 @@ void reduce_by(const Device& device, const Reducer& reducer, const Rows& matrix,
   // The grid is small, so that it ends soon where no row is long.
   const int join_bits = std::min(bits_for(dense.width), kWarpBits);
   const dim3 grid(ceil_div(device.blocks_for(pieces.count * kBlock), 8),
-                  panels(dense.width, join_bits));
+                  std::min(ceil_div(dense.width, 1 << join_bits), kMostPanels));
   device.launch(join_kernel<Reducer>, grid, reducer, matrix.pointers, pieces, dense.width,
                 join_bits);
 }

@@ -23,7 +23,7 @@ Tensor segment_sum(Tensor values, Tensor order, Tensor offsets) {
   operands::segment_sum(values, order, offsets);
   const Pattern runs(offsets, order, {offsets.numel() - 1, values.size(0)});
   const Device device(values);
-  const Tensor out = sum_rows(device, rows_view(runs), packed(values));
+  const Tensor out = sum_rows(device, rows_view(runs), values);
   if (out.numel() == 0) verify(device, runs, Order::any);
   return out;
 }
@@ -32,13 +32,13 @@ Tensor segment_sum(Tensor values, Tensor order, Tensor offsets) {
 
 Tensor sum_rows(const Device& device, const Rows& runs, const Tensor& values) {
   const Tensor out = device.array(with_tail({runs.rows}, values), dtype_code(values));
-  const int64_t width = entry_width(values);
+  const DenseOperand operand(values, runs.count);
   dispatch_value(values, [&](auto zero) {
     using T = decltype(zero);
     constexpr int kPack = is_real_float<T> ? pack_size<T> : 1;
     const Sum<T> sum = {{mutable_data<T>(out)}};
-    const DenseRows<T> dense = {data<T>(values), width, width, 1};
-    if (width == 1) return reduce_vector(device, sum, runs, dense);
+    const DenseRows<T> dense = operand.rows<T>();
+    if (dense.width == 1) return reduce_vector(device, sum, runs, dense);
     reduce_rows<kPack>(device, sum, runs, dense);
   });
   return out;

@@ -78,7 +78,7 @@ Entries summed_entries(const Device& device, const Pattern& pattern, const Tenso
   const Runs runs = find_runs(device, reader(sorted.keys), count, length);
   const int64_t longest = pattern.facts.longest(exact ? count - runs.keys.numel() + 1 : count);
   const Rows rows = rows_view(runs.offsets, reader(sorted.order), count, count, longest);
-  return {runs.keys, sum_rows(device, rows, packed(values)),
+  return {runs.keys, sum_rows(device, rows, values),
           exact ? std::nullopt : OptionalTensor(runs.before)};
 }
 

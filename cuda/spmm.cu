@@ -104,7 +104,7 @@ Arranged arrange(const Device& device, const Pattern& matrix, const Tensor& valu
 
   const int32_t dtype = cols <= INT32_MAX ? dtype_code<int32_t>() : dtype_code<int64_t>();
   const Regrouped entries = regroup(device, matrix, transpose, dtype);
-  const Tensor terms = gather_values(device, packed(values), entries.order);
+  const Tensor terms = gather_values(device, values, entries.order);
   const Indices minor = reader(entries.minor);
   if (skip_empty_rows) return by_runs(reader(entries.major), minor, entries.minor, terms);
   const Tensor pointers = device.indices(rows + 1, count);

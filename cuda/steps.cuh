@@ -133,7 +133,7 @@ Regrouped regroup(const Device& device, const Pattern& matrix, bool by_column, i
 
 // gather.cu
 
-// values[positions] for contiguous values, with zeros for position -1.
+// values[positions], with zeros for position -1.
 Tensor gather_values(const Device& device, const Tensor& values, const Tensor& positions);
 
 // segment_sum.cu, spmm.cu
@@ -162,7 +162,7 @@ inline Rows rows_view(const Pattern& matrix) {
                    longest_line(matrix, false));
 }
 
-// The sum of the contiguous values[indices[e]] over each row.
+// The sum of values[indices[e]] over each row.
 Tensor sum_rows(const Device& device, const Rows& runs, const Tensor& values);
 
 // Fills a new array with the sum of values[e] * dense[indices[e]] over each row. A vector stands

@@ -4,6 +4,8 @@ The kernels then serve CPU tensors, under AddressSanitizer and UndefinedBehavior
 checks their logic; it is not a run on a GPU. Any tests can be given:
 
     python -m tests.cuda.emulation tests/primitives -x
+
+`--build FOLDER` only builds, and a first argument `--library FILE` runs what was built.
 """
 
 import os
@@ -86,7 +88,18 @@ def run_tests(library, *arguments, **options):
     return subprocess.run(command, cwd=ROOT, env=environment, text=True, check=False, **options)
 
 
-if __name__ == "__main__":
+def main(arguments):
+    match arguments:
+        case ["--build", name]:
+            folder = Path(name).resolve()
+            folder.mkdir(parents=True, exist_ok=True)
+            print(link(compile_all(folder), folder))
+            return 0
+        case ["--library", name, *tests]:
+            return run_tests(Path(name).resolve(), *tests).returncode
     with tempfile.TemporaryDirectory() as name:
-        built = link(compile_all(Path(name)), Path(name))
-        sys.exit(run_tests(built, *sys.argv[1:]).returncode)
+        return run_tests(link(compile_all(Path(name)), Path(name)), *arguments).returncode
+
+
+if __name__ == "__main__":
+    sys.exit(main(sys.argv[1:]))

@@ -11,12 +11,14 @@ pytestmark = pytest.mark.xdist_group("cuda-emulation")
 
 CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 
+KERNEL_TESTS = ("tests/cuda/test_paths.py", "tests/cuda/test_assertions.py")
+
 LEFT_OUT = (
     "test_nothing_leaks",  # it reads a heap that the sanitizer replaces
     # These take minutes on the shim. The large samples are sized for the CPU's threads, and
     # test_paths.py has those that are sized for these kernels.
     *("test_large_samples", "at_any_thread_count", "has_the_same_bits"),
-    # test_gpu.py breaks a few samples of each primitive, and `spaced` strides every argument.
+    # test_assertions.py breaks a few samples of each primitive, and `spaced` strides every argument.
     *("test_every_broken_pattern", "reversed_strides", "padded_rows", "lazily_negated"),
 )
 
@@ -29,7 +31,7 @@ def objects(tmp_path_factory):
 def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path):
     result = emulation.run_tests(
         emulation.link(objects, tmp_path),
-        *("tests/primitives", "tests/cuda/test_paths.py", "tests/cuda/test_gpu.py"),
+        *("tests/primitives", *KERNEL_TESTS, "tests/cuda/test_gpu.py"),
         "tests/cuda/synchronisations.py",
         *("-k", f"not ({' or '.join(LEFT_OUT)})", "--tb=short"),
         **CAPTURED,
@@ -40,8 +42,17 @@ def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path):
 # The file to change, its right and wrong text, the file to rebuild, the test, and what it must say.
 PLANTED = {
     "read past the end, with the right answer": (
-        *("merge.cu", "j < b_count && b[j] == key", "b[j] == key && j < b_count", "merge.cu"),
+        *("merge.cu", "j < b_count && b.at[j] == key", "b.at[j] == key && j < b_count", "merge.cu"),
         *("test_merge_searches_past_the_last_key", "AddressSanitizer: heap-buffer-overflow"),
+    ),
+    "assertion that is off by one": (
+        *(
+            "gather.cu",
+            "source >= -1 && source < bound",
+            "source >= -1 && source <= bound",
+            "gather.cu",
+        ),
+        *("test_a_position_out_of_bounds_is_asserted", "AddressSanitizer: heap-buffer-overflow"),
     ),
     "shuffle that skips a step": (
         *("lanes.cuh", "int distance = 1;", "int distance = 2;", "sddmm.cu"),
@@ -69,6 +80,6 @@ def test_a_planted_bug_is_caught(bug, objects, tmp_path):
     planted = emulation.compile_file(tmp_path / "cuda" / rebuilt, tmp_path)
     others = [file for file in objects if file.name != planted.name]
     library = emulation.link([planted, *others], tmp_path)
-    result = emulation.run_tests(library, "-x", f"tests/cuda/test_paths.py::{test}", **CAPTURED)
+    result = emulation.run_tests(library, "-x", *KERNEL_TESTS, "-k", test, **CAPTURED)
     assert result.returncode != 0
     assert report in result.stdout, result.stdout[-8000:]

@@ -1,35 +1,31 @@
 """What only the CUDA kernels promise. Those tests that need no stream also run on the host shim."""
 
-import os
 import re
 from itertools import islice
 
 import pytest
 import torch
 
-from torchsparsefix._primitives import backends, calls, faults
+from torchsparsefix._primitives import facts, faults, reference
 
-from ..primitives.samples import FORMS, SAMPLES, assert_same, computed, mapped, pattern, seeded
-from ..primitives.test_bad_input import WITH_PATTERNS, broken, pattern_slots, replaced
-from .emulation import LIBRARY_VARIABLE
+from ..primitives.samples import (
+    FORMS,
+    SAMPLES,
+    assert_same,
+    computed,
+    expected,
+    mapped,
+    pattern,
+    results,
+    seeded,
+)
+from ..primitives.test_bad_input import broken, replaced
+from .devices import needs_gpu, on
 
-needs_gpu = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs a GPU")
+ops = torch.ops.sparsefix
 
 # The devices add positive terms in different orders. Indices must be equal.
 ROUNDING = {torch.float32: 1e-5, torch.float64: 1e-13, torch.bfloat16: 2**-7}
-
-
-@pytest.fixture
-def gpu():
-    if LIBRARY_VARIABLE in os.environ:
-        return "cpu"
-    if not (torch.cuda.is_available() and backends.is_native("cuda")):
-        pytest.skip("needs a GPU and the CUDA library")
-    return "cuda"
-
-
-def on(device, arguments):
-    return mapped(lambda tensor: tensor.to(device, copy=True), arguments)
 
 
 def inexact(tensor):
@@ -82,7 +78,7 @@ def test_work_goes_to_the_device_of_the_operands(name, gpu):
 
 
 @needs_gpu
-@pytest.mark.parametrize("name", [name for name in SAMPLES if name != "_scatter_add"])
+@pytest.mark.parametrize("name", [name for name in SAMPLES if not name.endswith("_add")])
 def test_an_operand_left_on_the_host_is_refused(name, gpu):
     _, arguments = next(iter(SAMPLES[name](torch.float32, False)))
     for slot, item in enumerate(arguments):
@@ -100,7 +96,7 @@ def test_offsets_pass_32_bits(gpu):
     dense[-1] = 2
     last = torch.full((2, 1), rows - 1, device=gpu)
     three = torch.full((1,), 3, dtype=torch.int8, device=gpu)
-    out = calls.spmm(None, last, [rows, rows], three, dense, False)
+    out = ops._spmm(None, last, [rows, rows], three, dense, False)
     assert out[-1].eq(6).all() and not out[:-1].any()
 
 
@@ -111,17 +107,41 @@ def test_an_error_names_the_array_the_position_the_value_and_the_bound(form, gpu
         if item.shape == valid[slot].shape and item.dtype == valid[slot].dtype:
             arguments = replaced(valid, slot, item)
             with pytest.raises(RuntimeError, match=re.escape(faults.pattern_fault(*arguments))):
-                calls.check(*on(gpu, arguments))
+                ops._check(*on(gpu, arguments))
 
 
-@pytest.mark.parametrize("name", WITH_PATTERNS)
-def test_a_broken_pattern_raises_at_once_and_leaves_the_device_usable(name, gpu):
-    samples = list(SAMPLES[name](torch.float32, False))
-    for label, arguments in samples[:: max(1, len(samples) // 4)]:
-        given = on(gpu, arguments)
-        before = computed(name, given)
-        for slot in pattern_slots(arguments):
-            for offset, item in broken(*arguments[slot : slot + 3]):
-                with pytest.raises(RuntimeError):
-                    getattr(calls, name[1:])(*replaced(given, slot + offset, item.to(gpu)))
-        assert_same(computed(name, given), before, label)
+@pytest.mark.parametrize("form", FORMS)
+@pytest.mark.parametrize("order", ["canonical", "repeats"])
+def test_the_check_measures_the_longest_row(form, order, gpu):
+    for shape, count, skew in (
+        ((9, 13), 40, 1),
+        ((700, 900), 9000, 3),
+        ((1, 99), 64, 1),
+        ((4, 4), 0, 1),
+    ):
+        p = pattern(form, shape, count, order, skew=skew)
+        longest = int(reference._coordinates(*p)[0].bincount(minlength=1).max())
+        assert ops._check(*on(gpu, p)) >> facts.LONGEST_SHIFT == longest + 1
+
+
+def test_the_check_reports_no_longest_row_for_rows_out_of_order(gpu):
+    split_row = torch.tensor([[0, 0, 1, 0, 0], [0, 1, 0, 2, 3]], device=gpu)
+    assert ops._check(None, split_row, [2, 4]) == facts.VALID | facts.DISORDERED
+
+
+def test_a_lack_of_memory_is_named_and_leaves_the_device_usable(gpu):
+    nowhere, one = torch.zeros(2, 1, dtype=torch.int64, device=gpu), torch.ones(1, device=gpu)
+    with pytest.raises(RuntimeError, match="^out of memory"):
+        ops._to_dense(None, nowhere, [2**24, 2**24], one)
+    with pytest.raises(RuntimeError, match="^out of memory"):  # in making the indices contiguous
+        ops._check(None, nowhere.expand(2, 2**46), [1, 1])
+    assert ops._to_dense(None, nowhere, [1, 1], one).item() == 1
+
+
+@needs_gpu
+@pytest.mark.parametrize("name", SAMPLES)
+def test_the_reference_backend_gives_the_same_on_a_gpu(name):
+    for dtype in (torch.float32, torch.bool, torch.int16, torch.bfloat16):
+        for label, arguments in islice(SAMPLES[name](dtype, False), 0, None, 3):
+            actual = results(name, getattr(reference, name), on("cuda", arguments))
+            assert_same(actual, expected(name, arguments), f"{dtype} {label}")

@@ -6,7 +6,11 @@ Values are small whole numbers, so every sum is exact in any order and results m
 import pytest
 import torch
 
-from torchsparsefix._primitives import calls, reference
+from torchsparsefix._primitives import facts, reference
+
+from ..primitives.samples import assert_same, computed, expected
+
+ops = torch.ops.sparsefix
 
 DTYPES = [
     *(torch.bool, torch.uint8, torch.int8, torch.int16, torch.int32, torch.int64),
@@ -54,10 +58,9 @@ def moved(value, device):
     return whole.to(device).as_strided(value.shape, value.stride(), value.storage_offset())
 
 
-def agree(device, name, *args):
-    actual = getattr(calls, name)(*(moved(arg, device) for arg in args))
-    expected = getattr(reference, f"_{name}")(*args)
-    torch.testing.assert_close(actual, expected, rtol=0, atol=0, equal_nan=True, check_device=False)
+def agree(device, name, *args, known=()):
+    actual = computed(f"_{name}", (*(moved(arg, device) for arg in args), *known))
+    assert_same(actual, expected(f"_{name}", args), name)
 
 
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
@@ -68,7 +71,7 @@ def test_spmm_splits_long_rows(device, dtype, width):
     agree(device, "spmm", *pattern, values, numbers(dtype, 800, width), False)
 
 
-@pytest.mark.parametrize("width", [1, 2, 4, 5, 8, 17, 32, 33, 64, 128, 132, 260])
+@pytest.mark.parametrize("width", [1, 2, 4, 5, 8, 16, 17, 32, 33, 64, 128, 132, 260])
 @pytest.mark.parametrize("length", [1, 8, 20, 40, 150])
 def test_spmm_is_right_for_every_shape_of_lane_group(device, width, length):
     pattern = compressed([length, 0, 2 * length] * 4, 300)
@@ -77,15 +80,55 @@ def test_spmm_is_right_for_every_shape_of_lane_group(device, width, length):
 
 
 @pytest.mark.parametrize("transpose", [False, True])
-def test_spmm_joins_a_tree_of_pieces(device, transpose):
-    # The mean row is short, so a piece has 128 entries; a join takes 128 pieces.
-    lengths = [5, 128 * 128, 300, 128 * 128 + 1, 40_000] + [0] * 20_000
+@pytest.mark.parametrize("width", [1, 2])
+def test_spmm_joins_more_pieces_than_a_block_has_threads(device, transpose, width):
+    # The mean row is short, so a piece has 128 entries.
+    lengths = [5, 128 * 128, 300, 128 * 128 + 1, 40_000] + [0] * 8_000
     _, coords, shape = as_coordinates(*compressed(lengths[:5], 40_000))
     shape = [len(lengths), 40_000]
     if transpose:
         coords, shape = coords.flip(0), shape[::-1]
-    values, dense = numbers(torch.float32, coords.shape[1]), numbers(torch.float32, 40_000, 2)
+    values, dense = numbers(torch.float32, coords.shape[1]), numbers(torch.float32, 40_000, width)
     agree(device, "spmm", None, coords, shape, values, dense, transpose)
+
+
+@pytest.mark.parametrize("width", [1, 40])
+def test_spmm_takes_the_longest_row_from_the_check(device, width):
+    for lengths in (RAGGED, [128, 0, 5]):
+        pattern = as_coordinates(*compressed(lengths + [1] * 400, 800))
+        found = ops._check(*(moved(part, device) for part in pattern))
+        assert found == facts.CANONICAL | (max(lengths) + 1) << facts.LONGEST_SHIFT
+        values, dense = (
+            numbers(torch.float32, pattern[1].shape[1]),
+            numbers(torch.float32, 800, width),
+        )
+        agree(device, "spmm", *pattern, values, dense, False, known=[found])
+
+
+def test_spmm_addresses_dense_rows_past_32_bits(device):
+    indices = torch.tensor([2**32 - 1, 5, 2**40], device=device)
+    pattern = (torch.tensor([0, 1, 3], device=device), indices, [2, 2**40 + 1])
+    dense = torch.arange(8.0, device=device)
+    out = ops._spmm(*pattern, torch.ones(3, device=device), dense.expand(2**40 + 1, 8), False)
+    assert torch.equal(out, torch.stack([dense, 2 * dense]))
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.parametrize("rows", [20, 9000], ids=["every-row", "touched-rows"])
+@pytest.mark.parametrize("flagged", [False, True])
+def test_spmm_add_takes_every_row_or_only_those_it_touches(device, dtype, rows, flagged):
+    _, coords, _ = as_coordinates(*compressed(RAGGED, 800))
+    coords[0] *= rows // 20
+    pattern = (None, coords if flagged else coords.flip(1), [rows, 800])
+    operands = (*pattern, numbers(dtype, coords.shape[1]), numbers(dtype, 800, 4), False, 1.0)
+    agree(device, "spmm_add", numbers(dtype, rows, 4), *operands, known=[facts.FLAGGED * flagged])
+
+
+def test_spmm_add_reads_pointers_that_alias_its_destination_first(device):
+    out = torch.arange(601, device=device)[:, None]
+    pointers, zeros = out[:, 0], torch.zeros(600, dtype=torch.int64, device=device)
+    ops._spmm_add(out[:600], pointers, zeros, [600, 1], zeros + 1, zeros[:1, None] + 1, False, 1.0)
+    assert pointers.tolist() == [*range(1, 601), 600]
 
 
 VIEWS = {
@@ -102,9 +145,10 @@ VIEWS = {
 
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("view", VIEWS)
-def test_dense_rows_are_read_in_place_only_where_aligned(device, dtype, view):
-    pattern = compressed([4, 0, 9, 30], 30)
-    values, dense = numbers(dtype, 43), VIEWS[view](numbers(dtype, 30, 48))
+@pytest.mark.parametrize("rows", [30, 200], ids=["most-rows-read", "few-rows-read"])
+def test_dense_rows_are_read_in_packs_only_where_aligned(device, dtype, view, rows):
+    pattern = compressed([4, 0, 9, 30], rows)
+    values, dense = numbers(dtype, 43), VIEWS[view](numbers(dtype, rows, 48))
     agree(device, "spmm", *pattern, values, dense, False)
     agree(device, "spmm_extreme", *pattern, values, dense, False, True)
     agree(device, "sddmm", *pattern, numbers(dtype, 4, dense.shape[1]), dense)
@@ -138,9 +182,9 @@ def test_long_sums_do_not_drift(device):
     ones = torch.ones(1, count, device=device)
     one = (None, torch.zeros(2, 1, dtype=torch.int64, device=device), [1, 1])
     for total in (
-        calls.spmm(*pattern, [1, count], tenths, ones.t(), False),
-        calls.segment_sum(tenths, pattern[1], pattern[0]),
-        calls.sddmm(*one, tenths[None], ones),
+        ops._spmm(*pattern, [1, count], tenths, ones.t(), False),
+        ops._segment_sum(tenths, pattern[1], pattern[0]),
+        ops._sddmm(*one, tenths[None], ones),
     ):
         assert total.item() == pytest.approx(exact, rel=1e-6)
 
@@ -168,7 +212,15 @@ def test_spgemm_takes_many_products_in_slabs(device, index):
 
 
 @pytest.mark.parametrize(
-    "shape", [[2**31 - 1], [2**31], [2**16, 2**16], [3, 2**31, 2**30], [2, 3, 1, 5, 2**57]]
+    "shape",
+    [
+        [2**31 - 1],
+        [2**31],
+        [2**16, 2**16],
+        [3, 2**31, 2**30],
+        [2, 3, 1, 5, 2**57],
+        [2, *[1] * 40, 7],
+    ],
 )
 def test_keys_change_width_with_the_shape(device, shape):
     a, b = scattered(shape, 200), scattered(shape, 50)
@@ -187,6 +239,17 @@ def test_merge_searches_past_the_last_key(device, intersect):
     agree(device, "merge", *a, torch.ones(2), *b, torch.ones(3), intersect)
 
 
+@pytest.mark.parametrize("intersect", [False, True])
+@pytest.mark.parametrize("wrong", [(0,), (1,), (0, 1)], ids=str)
+def test_merge_sorts_after_all_what_was_falsely_flagged(device, intersect, wrong):
+    operands = []
+    for side, count in enumerate((50, 300)):
+        keys = torch.randperm(400)[:count].sort().values
+        keys[-1] = keys[0] if side in wrong else keys[-1]
+        operands += [None, keys[None], [400], numbers(torch.int32, count)]
+    agree(device, "merge", *operands, intersect, known=[facts.FLAGGED] * 2)
+
+
 @pytest.mark.parametrize("entry", [1, 31, 32, 255, 256, 2047, 2048, 4999])
 def test_check_hears_from_every_thread(device, entry):
     pointers, indices, shape = compressed([5000], 5000)
@@ -196,7 +259,7 @@ def test_check_hears_from_every_thread(device, entry):
     agree(device, "check", *as_coordinates(pointers, indices, shape))
     indices[entry] = 5000
     with pytest.raises(RuntimeError, match="out of bounds"):
-        calls.check(pointers.to(device), indices.to(device), shape)
+        ops._check(pointers.to(device), indices.to(device), shape)
 
 
 def test_a_grid_strides_over_more_items_than_it_has_threads(device):
@@ -209,5 +272,5 @@ def test_a_grid_strides_over_more_items_than_it_has_threads(device):
 
 def test_scatter_add_reads_values_that_alias_its_destination_first(device):
     out = torch.arange(600.0, device=device)
-    calls.scatter_add(out, None, torch.arange(1, 600, device=device)[None], [600], out[:-1], 1.0)
+    ops._scatter_add(out, None, torch.arange(1, 600, device=device)[None], [600], out[:-1], 1.0)
     assert out.tolist() == [0, *range(1, 1198, 2)]
