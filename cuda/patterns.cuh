@@ -59,7 +59,8 @@ struct PatternView {
       device_assert(i == 0 || indices[i - 1] <= indices[i],
                     "a tensor that is marked as coalesced has rows out of order");
     } else if (order == Order::canonical) {
-      device_assert(ascends(i), "a coalesced or canonical pattern is unsorted or has repeats");
+      device_assert(ascends(i),
+                    "the pattern must be canonical (coalesced), but is unsorted or has repeats");
     }
   }
 };

@@ -9,15 +9,6 @@
 namespace sparsefix::gpu {
 namespace {
 
-// Whether a contiguous array lies within reach of a matrix with any strides.
-bool reaches(const Tensor& matrix, const Tensor& array) {
-  const int64_t last =
-      (matrix.size(0) - 1) * matrix.stride(0) + (matrix.size(1) - 1) * matrix.stride(1);
-  const auto begin = reinterpret_cast<uintptr_t>(data<void>(matrix));
-  const auto other = reinterpret_cast<uintptr_t>(data<void>(array));
-  return begin < other + byte_size(array) && other < begin + (last + 1) * matrix.element_size();
-}
-
 // Row r of the product goes to targets[r], or else to r, unless `pointers` say that it is empty.
 template <class T>
 void add_rows(const Device& device, const Tensor& product, Indices pointers, Indices targets,
@@ -49,7 +40,7 @@ void spmm_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, 
         device.array({arranged.rows.rows, out.size(1)}, dtype_code<Compute<T>>());
     multiply_rows(device, arranged.rows, arranged.values, dense, product);
     const Tensor offsets =
-        reaches(out, arranged.pointers) ? copy_of(device, arranged.pointers) : arranged.pointers;
+        overlap(out, arranged.pointers) ? copy_of(device, arranged.pointers) : arranged.pointers;
     const Indices targets = arranged.targets ? reader(*arranged.targets) : Indices{};
     add_rows<T>(device, product, reader(offsets), targets, alpha, out);
   });

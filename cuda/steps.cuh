@@ -19,7 +19,7 @@ struct Arrays {
 // must then never fall.
 enum class Order { any, rows, canonical };
 
-inline constexpr const char* kBadIndex = "a sparse index is out of bounds";
+inline constexpr const char* kBadIndex = "an index is out of bounds";
 inline constexpr const char* kBadPointer = "row pointers must rise from 0 to the number of entries";
 
 // Whether two adjacent pointers are valid.

@@ -11,7 +11,7 @@ import torchsparsefix
 from torchsparsefix._primitives import facts, reference
 from torchsparsefix._primitives.schemas import SCHEMAS
 
-from ..primitives.samples import mapped
+from ..primitives.samples import mapped, pattern_slots
 from .emulation import LIBRARY_VARIABLE
 
 EMULATED = LIBRARY_VARIABLE in os.environ
@@ -35,8 +35,7 @@ def on(device, arguments):
 
 def patterns_among(arguments):
     """Each pattern, by the place of its pointers."""
-    ends = [slot + 1 for slot, item in enumerate(arguments) if isinstance(item, list)]
-    return {end - 3: arguments[end - 3 : end] for end in ends}
+    return {slot: arguments[slot : slot + 3] for slot in pattern_slots(arguments)}
 
 
 def with_facts(name, arguments, known):

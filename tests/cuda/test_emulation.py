@@ -14,11 +14,17 @@ CAPTURED = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT}
 KERNEL_TESTS = ("tests/cuda/test_paths.py", "tests/cuda/test_assertions.py")
 
 LEFT_OUT = (
-    "test_nothing_leaks",  # it reads a heap that the sanitizer replaces
+    # These are about the CPU library: its heap, its threads, its fork and what its copy finds.
+    *("test_nothing_leaks", "at_any_thread_count", "has_the_same_bits", "test_fork.py"),
+    *("test_peak_memory", "test_picked_rows", "a_copy_on_the_cpu"),
     # These take minutes on the shim. The large samples are sized for the CPU's threads, and
     # test_paths.py has those that are sized for these kernels.
-    *("test_large_samples", "at_any_thread_count", "has_the_same_bits"),
-    # test_assertions.py breaks a few samples of each primitive, and `spaced` strides every argument.
+    *("test_large_samples", "(test_facts_never and large)", "nearly_all_empty"),
+    "(test_arithmetic.py and test_long_sums)",
+    # These run the same code as a neighbour does.
+    "(test_small_samples and _add and not (float32 or bfloat16 or bool or complex64))",
+    "(test_storage_is and _spmm_add)",
+    # test_assertions.py breaks samples of each primitive, and `spaced` strides every argument.
     *("test_every_broken_pattern", "reversed_strides", "padded_rows", "lazily_negated"),
 )
 

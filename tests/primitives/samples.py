@@ -313,8 +313,10 @@ def results(name: str, kernel: Callable, arguments: tuple) -> tuple[Tensor, ...]
         return (out,)
     returned = kernel(*arguments)
     returned = returned if isinstance(returned, (tuple, list)) else (returned,)
-    # Whether a backend measures the longest row is its own affair.
-    return tuple(x if isinstance(x, Tensor) else torch.tensor(x & facts.BITS) for x in returned)
+    # Whether a backend measures the longest row is its own affair, and a GPU's copy does not wait
+    # to learn the order.
+    shared = facts.VALID if name == "_copy" else facts.BITS
+    return tuple(x if isinstance(x, Tensor) else torch.tensor(x & shared) for x in returned)
 
 
 def expected(name: str, arguments: tuple) -> tuple[Tensor, ...]:

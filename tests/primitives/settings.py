@@ -1,6 +1,7 @@
 """The instruction sets and thread counts that the native kernels are tested under."""
 
 import contextlib
+import os
 from collections.abc import Iterator
 
 import torch
@@ -22,3 +23,8 @@ def instruction_sets(device: str = "cpu") -> list[str]:
     """The CPU's instruction sets. Another device has one way to run, so it gets one name."""
     names = backends.available()[1:]
     return names if device == "cpu" else names[-1:]
+
+
+def has_cpu_kernels(device: str) -> bool:
+    """False where the CUDA kernels serve, which trust a flag and multiply repeats one by one."""
+    return device == "cpu" and "TORCHSPARSEFIX_TEST_EMULATION" not in os.environ

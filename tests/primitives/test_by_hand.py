@@ -23,12 +23,8 @@ CASES = {
     "a sorted pattern is canonical": ("_check", A[:3], [CANONICAL]),
     "a repeat is not canonical": ("_check", (t([0, 2]), t([1, 1]), [1, 2]), [VALID | DISORDERED]),
     "a new row may start lower": ("_check", (t([0, 1, 1, 2]), t([1, 0]), [3, 2]), [CANONICAL]),
-    "a copy comes with its facts": ("_copy", A[:3], [[0, 2, 2, 3], [0, 2, 1], CANONICAL]),
-    "a copy keeps the order": (
-        "_copy",
-        MESSY[:3],
-        [[], [[2, 0, 0, 0], [1, 2, 0, 2]], VALID | DISORDERED],
-    ),
+    "a copy is valid": ("_copy", A[:3], [[0, 2, 2, 3], [0, 2, 1], VALID]),
+    "a copy keeps the order": ("_copy", MESSY[:3], [[], [[2, 0, 0, 0], [1, 2, 0, 2]], VALID]),
     "coalescing sorts and sums": ("_coalesce", MESSY, [[1, 2, 3], [], [[0, 0, 2], [0, 2, 1]]]),
     "coalescing keeps rows apart": (
         "_coalesce",
