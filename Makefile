@@ -5,13 +5,13 @@ PYTHON ?= $(CURDIR)/.venv/bin/python
 export PYTHON
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 
-SOURCES := setup.py pyproject.toml $(wildcard csrc/* csrc/*/* cuda/*)
+SOURCES := setup.py pyproject.toml $(wildcard build_helpers/*.py csrc/* csrc/*/* cuda/*)
 INSTALLED := build/installed$(subst /,-,$(shell command -v $(PYTHON) || echo $(PYTHON)))
 
 # The package is installed by then, so this fetches only the extra's requirements.
 extra = $(PYTHON) -m pip install -q "torchsparsefix[$(1)]"
 
-.PHONY: demo test lint bench sanitize build
+.PHONY: demo test lint bench sanitize build wheel
 
 demo: build
 	$(PYTHON) examples/gcn.py
@@ -35,6 +35,11 @@ bench: build
 sanitize: build
 	$(call extra,test)
 	bash tools/sanitize.sh
+
+# Both libraries, for every GPU from Turing on. It needs neither a GPU nor a CUDA torch.
+wheel: $(filter $(CURDIR)/.venv/%,$(dir $(PYTHON))ready)
+	TORCHSPARSEFIX_CUDA=1 TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-7.5;8.0;9.0+PTX}" \
+		$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
 
 build: $(INSTALLED)
 

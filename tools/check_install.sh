@@ -7,7 +7,7 @@ python=${PYTHON:-python}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 packages=$("$python" -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])')
-[ $# -gt 0 ] || set -- plain isolated editable sdist git
+[ $# -gt 0 ] || set -- plain isolated editable sdist git wheel
 
 for mode in "$@"; do
   echo "== $mode"
@@ -30,6 +30,11 @@ for mode in "$@"; do
     sdist)
       (cd "$source" && python -m build --sdist --no-isolation >/dev/null)
       "${install[@]}" --no-build-isolation "$source"/dist/*.tar.gz
+      ;;
+    wheel)
+      make -s -C "$source" wheel PYTHON=python
+      "${install[@]}" "$source"/dist/*.whl
+      compgen -G "$site/torchsparsefix/_cuda.*so"
       ;;
     *) echo "unknown mode: $mode" >&2 && exit 2 ;;
   esac
