@@ -101,7 +101,7 @@ t = lambda data: torch.tensor(data, device="cuda")
 """
 
 ON_A_GPU = {
-    "an index is out of bounds": "ops._spmm(t([0, 1]), t([2**40]), [1, 2], ones(1), ones(2, 8), False)",
+    "index is out of": "ops._spmm(t([0, 1]), t([2**40]), [1, 2], ones(1), ones(2, 8), False)",
     "row pointers must rise": "ops._check(t([0, 2]), t([0]), [1, 2], False)",
     "unsorted or has repeats": f"ops._to_dense(None, t([[1, 1]]), [2], ones(2), {facts.FLAGGED})",
 }

@@ -6,7 +6,7 @@ Values are small whole numbers, so every sum is exact in any order and results m
 import pytest
 import torch
 
-from torchsparsefix._primitives import facts, reference
+from torchsparsefix._primitives import facts
 
 from ..primitives.samples import assert_same, computed, expected
 
