@@ -96,7 +96,7 @@ def find_nvcc() -> Path | None:
             Path(place) for place in (shutil.which("nvcc"), "/usr/local/cuda/bin/nvcc") if place
         ]
     torch = users_torch()
-    places += map(pypi_nvcc, [*sys.path, *([torch.site] if torch else [])])
+    places += map(pypi_nvcc, [*sys.path, str(torch.site)] if torch else sys.path)
     return next(filter(_suits, places), None)
 
 
