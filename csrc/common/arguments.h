@@ -20,7 +20,8 @@ struct Pattern {
   Facts facts;
   int64_t count;
 
-  // `pack` makes an array contiguous.
+  // `pack` makes an array contiguous. A backend that knows their stride may leave the rows of
+  // coordinates apart.
   Pattern(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in,
           int64_t known = 0, Tensor (*pack)(const Tensor&) = packed)
       : indices(pack(indices_in)), shape(std::move(shape_in)), facts{known} {

@@ -131,7 +131,9 @@ Buffer<int64_t> counting(int64_t count) {
 Tensor duplicate(const Tensor& source) {
   const int64_t rows = source.size(0);
   if (!source.is_contiguous()) {
-    return pool_may_be_dead() ? picked_rows(source, counting(rows).get(), rows) : packed(source);
+    // Torch copies many elements faster, but its dispatch costs more than a few do.
+    const bool here = source.numel() <= 1024 || pool_may_be_dead();
+    return here ? picked_rows(source, counting(rows).get(), rows) : packed(source);
   }
   Tensor out = new_tensor(source, source.sizes());
   const char* from = data<char>(source);

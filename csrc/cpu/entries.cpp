@@ -113,6 +113,7 @@ Entries::Entries(Pattern pattern)
     : Pattern(std::move(pattern)),
       pointers_(compressed() ? pointers->const_data_ptr() : nullptr),
       indices_(indices.const_data_ptr()),
+      pitch_(compressed() || count == 0 ? 0 : indices.stride(0)),
       narrow_(holds<int32_t>(indices)) {
   if (compressed() && !facts.valid())
     with_rows([](const auto& matrix) { require_pointers(matrix); });

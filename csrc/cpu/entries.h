@@ -91,7 +91,7 @@ class Entries : public Pattern {
   explicit Entries(Pattern pattern);
   Entries(const OptionalTensor& pointers_in, const Tensor& indices_in, Shape shape_in,
           int64_t known = 0)
-      : Entries(Pattern(pointers_in, indices_in, std::move(shape_in), known, compact)) {}
+      : Entries(Pattern(pointers_in, indices_in, std::move(shape_in), known, adjacent)) {}
 
   // A pattern of this form and shape, from arrays that a kernel has made canonical.
   Entries canonical_like(const OptionalTensor& new_pointers, const Tensor& new_indices) const {
@@ -127,7 +127,7 @@ class Entries : public Pattern {
 
   // One dimension of a coordinate pattern.
   const int64_t* axis(int64_t dim) const {
-    return static_cast<const int64_t*>(indices_) + dim * count;
+    return static_cast<const int64_t*>(indices_) + dim * pitch_;
   }
 
   // The keys of the entries [begin, end). Throws if an index is out of bounds.
@@ -154,8 +154,14 @@ class Entries : public Pattern {
   }
 
  private:
+  // PyTorch's own coalesce leaves gaps between the rows of coordinates. Those are read in place.
+  static Tensor adjacent(const Tensor& array) {
+    return array.dim() == 2 && array.stride(1) == 1 ? array : compact(array);
+  }
+
   const void* pointers_;
   const void* indices_;
+  int64_t pitch_;  // from one dimension's coordinates to the next
   bool narrow_;
 };
 

@@ -225,11 +225,12 @@ Sorted copy_of(const Entries& pattern) {
   char* const to = mutable_data<char>(out.indices);
   int64_t* const order = mutable_data<int64_t>(out.order);
   int64_t* const offsets = mutable_data<int64_t>(out.offsets);
+  const int64_t pitch = pattern.indices.stride(0);
   const int64_t axes = pattern.compressed() ? 1 : pattern.dims();
   parallel_ranges(count, kGrain, [&](int64_t begin, int64_t end) {
     for (int64_t axis = 0; axis < axes; ++axis) {
-      const int64_t at = (axis * count + begin) * bytes;
-      std::copy_n(from + at, (end - begin) * bytes, to + at);
+      std::copy_n(from + (axis * pitch + begin) * bytes, (end - begin) * bytes,
+                  to + (axis * count + begin) * bytes);
     }
     std::iota(order + begin, order + end, begin);
     std::iota(offsets + begin, offsets + end, begin);
