@@ -1,6 +1,7 @@
 """Forking is as safe after our parallel kernels as it is after stock's serial ones."""
 
 import os
+import shutil
 import subprocess
 import sys
 import textwrap
@@ -90,10 +91,9 @@ PROGRAMS = {
 }
 
 
-@pytest.mark.parametrize("claim", PROGRAMS)
-def test_after_a_fork(claim):
+def run(program, before=""):
     result = subprocess.run(
-        [sys.executable, "-c", PRELUDE + textwrap.dedent(PROGRAMS[claim])],
+        [sys.executable, "-c", before + PRELUDE + textwrap.dedent(program)],
         cwd=Path(__file__).parents[2],
         env={**os.environ, "OMP_NUM_THREADS": "2", "MKL_DYNAMIC": "FALSE"},
         capture_output=True,
@@ -101,3 +101,24 @@ def test_after_a_fork(claim):
         timeout=300,
     )
     assert result.returncode == 0, result.stderr
+
+
+@pytest.mark.parametrize("claim", PROGRAMS)
+def test_after_a_fork(claim):
+    run(PROGRAMS[claim])
+
+
+@pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
+def test_a_child_runs_our_kernels_alone_if_the_pool_cannot_be_released(tmp_path):
+    """The first `omp_pause_resource_all` in sight belongs to another runtime, and does nothing."""
+    source, library = tmp_path / "other.c", tmp_path / "other.so"
+    source.write_text("int omp_pause_resource_all(int kind) { return 0; }")
+    subprocess.run(["cc", "-shared", "-fPIC", source, "-o", library], check=True)
+    run(
+        """
+        import torchsparsefix
+        assert starts_a_pool(ours)
+        in_child(ours, lambda: in_child(ours))
+    """,
+        before=f"import ctypes; ctypes.CDLL({str(library)!r}, ctypes.RTLD_GLOBAL)",
+    )
