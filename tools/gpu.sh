@@ -81,7 +81,7 @@ stage_test() {
   local suite=(tests --ignore tests/cuda/test_emulation.py -k 'not test_nvcc_compiles')
   require_kernels || return
   if $emulate; then
-    run_tests "${suite[@]}" --collect-only -qq && run_tests tests/cuda/test_{gpu,graphs}.py
+    run_tests "${suite[@]}" --collect-only -qq && run_tests tests/cuda/test_{gpu,graphs,whole_calls}.py
     return
   fi
   if "$python" -c 'import xdist' 2>/dev/null; then

@@ -52,7 +52,8 @@ def validate(p: Pattern) -> None:
 
 def is_canonical(p: Pattern) -> bool:
     """A GPU takes a COO tensor's flag at its word, as stock does, rather than wait."""
-    if p.pointers is None and p.facts & CANONICAL != CANONICAL and is_gpu(p.indices):
+    has_a_flag = p.pointers is None or p.facts & FLAGGED
+    if has_a_flag and p.facts & CANONICAL != CANONICAL and is_gpu(p.indices):
         validate(p)
         return bool(p.facts & FLAGGED)
     inspect(p)
