@@ -32,6 +32,7 @@ def extensions() -> list[Extension]:
         "torchsparsefix._cpu",
         files("csrc", "*/*.cpp"),
         depends=files("csrc", "*/*.h"),
+        libraries=["dl", "pthread"],
         extra_compile_args={"cxx": [*HOST_FLAGS, cuda_library.STABLE_ABI]},
         py_limited_api=True,
     )

@@ -15,6 +15,7 @@ import torchsparsefix
 from torchsparsefix import ops, sparse_mode
 from torchsparsefix._dispatch.overrides import table
 
+from .primitives.settings import without_short_paths
 from .samples import PLAIN_FORMS, assert_equal, seeded, sparse_sample
 
 
@@ -37,18 +38,20 @@ def mixed(a, x):
 @pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
 def test_plain_spellings_reach_our_kernels_only_while_patched(layout):
     a, x = torch.eye(3).to_sparse(layout=layout), torch.ones(3, 2)
-    for call, primitive in [
-        (lambda: a + a, "_merge"),
-        (lambda: a * a, "_merge"),
-        (lambda: a @ x, "_spmm"),
-        (lambda: a.t() @ x, "_spmm"),
-        (lambda: a @ a, "_spgemm"),
-        (lambda: torch.sparse.mm(a, x), "_spmm"),
-        (lambda: a.to_dense(), "_to_dense"),
-        (lambda: torch.ones(3, 3).add_(a), "_scatter_add"),
-        (lambda: torch.sparse_coo_tensor([[1, 0]], [1, 2], (2,)).coalesce(), "_coalesce"),
+    for call, whole, primitive in [
+        (lambda: a + a, "_whole_add", "_merge"),
+        (lambda: a * a, "_whole_mul", "_merge"),
+        (lambda: a @ x, "_whole_mm", "_spmm"),
+        (lambda: a.t() @ x, "_whole_mm", "_spmm"),
+        (lambda: a @ a, None, "_spgemm"),
+        (lambda: torch.sparse.mm(a, x), "_whole_mm", "_spmm"),
+        (lambda: a.to_dense(), "_whole_to_dense", "_to_dense"),
+        (lambda: torch.ones(3, 3).add_(a), "_whole_add_", "_scatter_add"),
+        (torch.sparse_coo_tensor([[1, 0]], [1, 2], (2,)).coalesce, "_whole_coalesce", "_coalesce"),
     ]:
-        assert primitive in primitives_run_by(call)
+        assert whole is None or primitives_run_by(call) == {whole}
+        with without_short_paths():
+            assert primitive in primitives_run_by(call)
         with torchsparsefix.unpatched():
             assert not primitives_run_by(call)
     with torchsparsefix.unpatched():

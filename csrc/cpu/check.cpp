@@ -96,6 +96,8 @@ int64_t check(OptionalTensor pointers, Tensor indices, Shape shape, bool /*wait*
   return examine(Entries(pointers, indices, std::move(shape)), nullptr);
 }
 
+}  // namespace
+
 std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices, Shape shape) {
   const Entries pattern(pointers, indices, std::move(shape));
   Tensor starts = pointers ? duplicate(*pattern.pointers) : pattern.new_pointers();
@@ -103,8 +105,6 @@ std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices
   const int64_t facts = examine(pattern, copied.mutable_data_ptr());
   return {std::move(starts), std::move(copied), facts};
 }
-
-}  // namespace
 
 bool is_canonical(const Entries& pattern) {
   if (pattern.facts.canonical()) return true;

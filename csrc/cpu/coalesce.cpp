@@ -32,6 +32,8 @@ Entries pattern_of(const Entries& pattern, const Runs& runs) {
   return pattern.canonical_like(pointers, indices);
 }
 
+}  // namespace
+
 std::tuple<Tensor, Tensor, Tensor> coalesce(OptionalTensor pointers, Tensor indices, Shape shape,
                                             Tensor values, int64_t facts) {
   const Entries pattern(pointers, indices, std::move(shape), facts);
@@ -44,8 +46,6 @@ std::tuple<Tensor, Tensor, Tensor> coalesce(OptionalTensor pointers, Tensor indi
   return {out.values, pointers ? *out.pattern.pointers : pattern.new_pointers(),
           out.pattern.indices};
 }
-
-}  // namespace
 
 Sparse coalesced(const Entries& pattern, const Tensor& values) {
   if (pattern.count <= kFewEntries) {

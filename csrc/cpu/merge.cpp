@@ -136,6 +136,8 @@ std::optional<Merged> merge_canonical(const Entries& a, const Tensor& a_given, c
   return Merged{values, pointers, indices};
 }
 
+}  // namespace
+
 Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
              OptionalTensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values,
              bool intersect, int64_t a_facts, int64_t b_facts) {
@@ -156,8 +158,6 @@ Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor 
   require(merged.has_value(), "the indices changed while in use");
   return std::move(*merged);
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_merge", TORCH_BOX(&merge)); }
 

@@ -36,4 +36,22 @@ void fill_dense(const Sparse& sparse, const Tensor& out);
 // Each row keeps its entries in their original order, repeats included.
 Sparse grouped_by(int dim, const Entries& pattern, const Tensor& values);
 
+// spmm.cpp
+bool compress(const int64_t* row_of, int64_t count, int64_t rows, bool known, int64_t* pointers);
+
+// The primitives that whole_calls.cpp runs.
+using Triple = std::tuple<Tensor, Tensor, Tensor>;
+std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices, Shape shape);
+Triple coalesce(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, int64_t facts);
+Triple merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
+             OptionalTensor b_pointers, Tensor b_indices, Shape b_shape, Tensor b_values,
+             bool intersect, int64_t a_facts, int64_t b_facts);
+Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, int64_t facts);
+void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+                 double alpha, int64_t facts);
+Tensor spmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, Tensor dense,
+            bool transpose, int64_t facts);
+void spmm_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+              Tensor dense, bool transpose, double alpha, int64_t facts);
+
 }  // namespace sparsefix

@@ -133,22 +133,6 @@ void fill_sums(const Entries& pattern, const Tensor& values, const Tensor& out) 
   });
 }
 
-Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
-                int64_t facts) {
-  Entries given(pointers, indices, std::move(shape), facts);
-  require_values(given, values);
-  Tensor out = values.dim() == 1 ? new_tensor(values, given.shape)
-                                 : new_tensor(values, with_tail(given.shape, values));
-  if (is_canonical(given)) {
-    fill_dense({std::move(given), compact(values)}, out);
-  } else if (worth_runs(given, entry_width(values))) {
-    fill_sums(given, values, out);
-  } else {
-    fill_dense(coalesced(given, values), out);
-  }
-  return out;
-}
-
 int64_t entries_per_task(int64_t width) { return items_per_task(4 * kGrain, width + 15); }
 
 template <class T>
@@ -176,6 +160,24 @@ void add_canonical(const Sparse& sparse, double alpha, T* target) {
   });
 }
 
+}  // namespace
+
+Tensor to_dense(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
+                int64_t facts) {
+  Entries given(pointers, indices, std::move(shape), facts);
+  require_values(given, values);
+  Tensor out = values.dim() == 1 ? new_tensor(values, given.shape)
+                                 : new_tensor(values, with_tail(given.shape, values));
+  if (is_canonical(given)) {
+    fill_dense({std::move(given), compact(values)}, out);
+  } else if (worth_runs(given, entry_width(values))) {
+    fill_sums(given, values, out);
+  } else {
+    fill_dense(coalesced(given, values), out);
+  }
+  return out;
+}
+
 void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
                  double alpha, int64_t facts) {
   Entries given(pointers, indices, std::move(shape), facts);
@@ -194,8 +196,6 @@ void scatter_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shap
     }
   });
 }
-
-}  // namespace
 
 void fill_dense(const Sparse& sparse, const Tensor& out) {
   const Entries& pattern = sparse.pattern;

@@ -45,40 +45,6 @@ bool multiply(const Sparse& a, const DenseRows& dense, const Tensor& out) {
   });
 }
 
-// Fills `pointers` and returns true if the entries' rows are in bounds and never decrease, which
-// may be `known`.
-bool compress(const int64_t* row_of, int64_t count, int64_t rows, bool known, int64_t* pointers) {
-  // Once the rows at the tasks' borders increase, no two tasks write the same pointer.
-  const int64_t tasks = ceil_div(count, kGrain);
-  int64_t border = 0;
-  for (int64_t task = 1; task <= tasks; ++task) {
-    const int64_t next = row_of[part_start(count, tasks, task) - 1];
-    if (next < border || next >= rows) return false;
-    border = next;
-  }
-  std::fill(pointers + (count > 0 ? border + 1 : 0), pointers + rows + 1, count);
-  std::atomic<bool> sorted{true};
-  parallel_tasks(tasks, [&](int64_t task) {
-    const int64_t begin = part_start(count, tasks, task), end = part_start(count, tasks, task + 1);
-    const int64_t before = begin > 0 ? row_of[begin - 1] : -1, last = row_of[end - 1];
-    const auto increase = [=] {
-      int64_t descents = row_of[begin] < std::max<int64_t>(before, 0);
-      for (int64_t e = begin + 1; e < end; ++e) descents += row_of[e] < row_of[e - 1];
-      return descents == 0;
-    };
-    if (!known && !(sorted && vectorized(increase))) return sorted.store(false);
-    const int64_t own = std::upper_bound(row_of + begin, row_of + end, before) - row_of;
-    int64_t* const starts = pointers;
-    std::fill(starts + before + 1, starts + last + 1, end);
-#pragma GCC unroll 4
-    for (int64_t e = end - 1; e >= own; --e) starts[row_of[e]] = e;
-    for (int64_t row = last, next = end; row > before; --row) {
-      starts[row] = next = std::min(next, starts[row]);
-    }
-  });
-  return sorted;
-}
-
 // Multiplies coordinates that are canonical with dimension `dim` as their rows, or returns false.
 bool multiply_sorted(int dim, const Sparse& a, const DenseRows& dense, const Tensor& out) {
   const Entries& pattern = a.pattern;
@@ -118,6 +84,42 @@ void multiply_touched(int dim, const Sparse& given, const Tensor& dense, bool pi
   multiply(matrix, true, *a.values, factors.dense, out);
 }
 
+}  // namespace
+
+// Fills `pointers` and returns true if the entries' rows are in bounds and never decrease, which
+// may be `known`.
+bool compress(const int64_t* row_of, int64_t count, int64_t rows, bool known, int64_t* pointers) {
+  // Once the rows at the tasks' borders increase, no two tasks write the same pointer.
+  const int64_t tasks = ceil_div(count, kGrain);
+  int64_t border = 0;
+  for (int64_t task = 1; task <= tasks; ++task) {
+    const int64_t next = row_of[part_start(count, tasks, task) - 1];
+    if (next < border || next >= rows) return false;
+    border = next;
+  }
+  std::fill(pointers + (count > 0 ? border + 1 : 0), pointers + rows + 1, count);
+  std::atomic<bool> sorted{true};
+  parallel_tasks(tasks, [&](int64_t task) {
+    const int64_t begin = part_start(count, tasks, task), end = part_start(count, tasks, task + 1);
+    const int64_t before = begin > 0 ? row_of[begin - 1] : -1, last = row_of[end - 1];
+    const auto increase = [=] {
+      int64_t descents = row_of[begin] < std::max<int64_t>(before, 0);
+      for (int64_t e = begin + 1; e < end; ++e) descents += row_of[e] < row_of[e - 1];
+      return descents == 0;
+    };
+    if (!known && !(sorted && vectorized(increase))) return sorted.store(false);
+    const int64_t own = std::upper_bound(row_of + begin, row_of + end, before) - row_of;
+    int64_t* const starts = pointers;
+    std::fill(starts + before + 1, starts + last + 1, end);
+#pragma GCC unroll 4
+    for (int64_t e = end - 1; e >= own; --e) starts[row_of[e]] = e;
+    for (int64_t row = last, next = end; row > before; --row) {
+      starts[row] = next = std::min(next, starts[row]);
+    }
+  });
+  return sorted;
+}
+
 Tensor spmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, Tensor dense_in,
             bool transpose, int64_t facts) {
   Sparse a{Entries(pointers, indices, std::move(shape), facts), compact(values)};
@@ -145,8 +147,6 @@ Tensor spmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
   }
   return out;
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_spmm", TORCH_BOX(&spmm)); }
 

@@ -94,6 +94,8 @@ void add_product(const Rows<I>& matrix, const int64_t* names, const Tensor& valu
   });
 }
 
+}  // namespace
+
 void spmm_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
               Tensor dense, bool transpose, double alpha, int64_t facts) {
   const Entries given(pointers, indices, std::move(shape), facts);
@@ -115,8 +117,6 @@ void spmm_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, 
   a.pattern.with_rows(
       [&](const auto& matrix) { add_product(matrix, nullptr, a.values, rows, out, alpha); });
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_spmm_add", TORCH_BOX(&spmm_add)); }
 

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import unittest.mock
 from collections.abc import Iterator
 
 import torch
@@ -28,3 +29,7 @@ def instruction_sets(device: str = "cpu") -> list[str]:
 def has_cpu_kernels(device: str) -> bool:
     """False where the CUDA kernels serve, which trust a flag and multiply repeats one by one."""
     return device == "cpu" and "TORCHSPARSEFIX_TEST_EMULATION" not in os.environ
+
+
+def without_short_paths():
+    return unittest.mock.patch.object(backends.switches, "are_short_paths_open", False)

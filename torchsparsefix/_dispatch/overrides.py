@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+from .._primitives.backends import switches
 from .._torch.library import Library, Stock, parameters
-from .._torch.state import hide_from_compiler
+from .._torch.state import hide_from_compiler, is_ordinary, without_autograd
 from .gate import Entry, Gate
 from .record import AUTOGRAD_KEYS, OPERATORS, SPARSE_KEYS, Function, Operator
 
@@ -36,6 +37,44 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
     def for_autograd(keys: Any, *args: Any, **options: Any) -> Any:
         return enter(functools.partial(boxed, keys), args, options)
 
+    @hide_from_compiler
+    def if_recorded(keys: Any, *args: Any, **options: Any) -> Any:
+        if is_ordinary(keys, args):
+            return boxed(keys, *args, **options)
+        return enter(functools.partial(boxed, keys), args, options)
+
+    if stock.key not in AUTOGRAD_KEYS:
+        return below_autograd
+    return for_autograd if gate.function else if_recorded
+
+
+def _kernel_with_short_path(gate: Gate, short: Function, stock: Stock) -> Function:
+    """A short path that fails leaves it to the gate to say why."""
+    general, advice = _kernel(gate, stock), gate.advice
+
+    @hide_from_compiler
+    def below_autograd(*args: Any, **options: Any) -> Any:
+        if switches.are_short_paths_open:
+            try:
+                if (result := short(*args, **options)) is not None:
+                    if advice:
+                        advice(*args, **options)
+                    return result
+            except RuntimeError:
+                pass
+        return general(*args, **options)
+
+    @hide_from_compiler
+    def for_autograd(keys: Any, *args: Any, **options: Any) -> Any:
+        if switches.are_short_paths_open and is_ordinary(keys, args):
+            try:
+                with without_autograd():
+                    if (result := short(*args, **options)) is not None:
+                        return result
+            except RuntimeError:
+                pass
+        return general(keys, *args, **options)
+
     return for_autograd if stock.key in AUTOGRAD_KEYS else below_autograd
 
 
@@ -43,7 +82,17 @@ def _override(operator: Operator, name: str, key: str, **how: Any) -> Override:
     entry = Entry.AUTOGRAD if key in AUTOGRAD_KEYS else Entry.KERNEL
     names = [parameter.name for parameter in parameters(f"aten::{name}")]
     gate = Gate(operator, entry, name.partition(".")[0].strip("_"), names, **how)
-    return Override(f"aten::{name}", key, functools.partial(_kernel, gate))
+    # Autocast has not run yet where an operator that has autograd's keys skips them.
+    has_short_path = (
+        name in operator.short
+        and key.endswith("CPU")
+        and (entry is Entry.AUTOGRAD or not gate.autocast)
+    )
+    if has_short_path:
+        kernel = functools.partial(_kernel_with_short_path, gate, operator.short[name])
+    else:
+        kernel = functools.partial(_kernel, gate)
+    return Override(f"aten::{name}", key, kernel)
 
 
 @functools.cache

@@ -35,6 +35,8 @@ class Operator:
     schemas: Sequence[str] = ()
     # Serves `ops` in place of `function`, where that keeps a quirk of stock's.
     direct: Function | None = None
+    # By ATen name: a short path on the CPU, tried before the gate. It returns None to decline.
+    short: Mapping[str, Function] = field(default_factory=dict)
     # By ATen name: the kernels that PyTorch's derivative formula for this operator needs.
     gradient: Mapping[str, Function] = field(default_factory=dict)
 

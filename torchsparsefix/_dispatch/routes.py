@@ -108,8 +108,9 @@ def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
         return False
     if not is_sparse(a):
         is_stored_well = _is_packed(b) if b.layout is COO else _is_matrix(b, CSR)
+        is_stored_well &= b.dtype is not torch.bool or (b.layout is COO and b.is_coalesced())
         is_whole = _is_dense(a) and a.is_contiguous() and (out is None or out is a)
-        return is_stored_well and is_whole and _sums_accurately(b) and b.dtype is not torch.bool
+        return is_stored_well and is_whole and _sums_accurately(b)
     if a.layout is not COO or b.layout is not COO:
         return False
     return (

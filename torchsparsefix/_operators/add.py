@@ -20,6 +20,7 @@ from .._primitives.backends import is_gpu
 from .._primitives.facts import VALID
 from .._primitives.pattern import Pattern, packed_copy
 from .._torch.state import is_in_backward, is_tracked
+from . import short_paths
 
 # On the CPU, uncoalesced operands are concatenated unless one has over this many times the
 # other's entries.
@@ -159,6 +160,7 @@ def _sum(
     aten=["add.Tensor"],
     in_place=["add_.Tensor"],
     out=["add.out"],
+    short={"add.Tensor": short_paths.add, "add_.Tensor": short_paths.add_},
     mode=["add", "__add__", "__radd__"],
     schemas=[
         "add(Tensor a, Tensor b, *, Scalar alpha=1)",
@@ -182,6 +184,7 @@ def _sub_into(out: Destination, a: Operand, b: Operand, *, alpha: Number = 1, **
     aten=["sub.Tensor"],
     in_place=["sub_.Tensor"],
     out=["sub.out"],
+    short={"sub_.Tensor": short_paths.sub_},
     mode=["sub", "subtract", "__sub__"],
     promotion=promoted,
     into=_sub_into,

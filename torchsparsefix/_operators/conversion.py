@@ -30,11 +30,12 @@ from .._layouts.parts import (
     from_coordinates,
 )
 from .._layouts.tensors import put_together, take_apart
-from .._primitives import calls
+from .._primitives import calls, whole_calls
 from .._primitives.backends import is_gpu
 from .._primitives.pattern import COALESCED, packed_copy
 from .._torch.arrays import coalesce_unmasked
 from .._torch.state import is_tracked
+from . import short_paths
 
 Stock = Callable[..., Tensor]
 
@@ -49,6 +50,7 @@ def require_sparse(name: str, value: Array) -> None:
 @operator(
     "to_dense",
     aten=["_to_dense"],
+    short={"_to_dense": short_paths.to_dense},
     keys=_ALL_KEYS,
     mode=["to_dense"],
     schemas=["to_dense(Tensor a)"],
@@ -90,6 +92,7 @@ def _is_known_canonical(a: Parts) -> bool:
 @operator(
     "coalesce",
     aten=["coalesce"],
+    short={"coalesce": whole_calls.coalesce},
     keys=_ALL_KEYS,
     schemas=["coalesce(Tensor a)"],
     direct=_new_canonical,
@@ -183,6 +186,7 @@ def _declare_conversion(
         name,
         function,
         aten=[aten],
+        short={"_to_sparse": short_paths.to_sparse, "_to_sparse_csr": short_paths.to_sparse_csr},
         keys=_ALL_KEYS,
         recorded=_recorded_conversion,
         advice=refuse_vector,
@@ -234,6 +238,7 @@ declare(
 @operator(
     "embedding_gradient",
     aten=["embedding_sparse_backward"],
+    short={"embedding_sparse_backward": short_paths.embedding_gradient},
     keys=AUTOGRAD_KEYS,
     creates=True,
     title="The gradient of a sparse embedding",

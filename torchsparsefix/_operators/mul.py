@@ -17,6 +17,7 @@ from .._layouts.parts import COO, Parts, Unsupported
 from .._primitives.backends import is_gpu
 from .._torch.arrays import set_coalesced
 from .._torch.state import is_in_backward
+from . import short_paths
 
 # Their sums of repeats change only by rounding if the repeats are promoted first.
 _WIDE = (torch.int64, torch.float32, torch.float64, torch.complex64)
@@ -76,6 +77,7 @@ def _canonical_product(a: Operand, b: Operand, *, dtype: torch.dtype) -> Array:
     aten=["mul.Tensor", "mul.Scalar"],
     in_place=["mul_.Tensor", "mul_.Scalar"],
     out=["mul.out"],
+    short=dict.fromkeys(["mul.Tensor", "mul.Scalar"], short_paths.mul),
     mode=["mul", "multiply", "__mul__", "__rmul__"],
     schemas=["mul(Tensor a, Tensor b)", "mul.Scalar(Tensor a, Scalar b)"],
     direct=_canonical_product,

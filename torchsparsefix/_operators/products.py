@@ -10,6 +10,8 @@ from .._dispatch.promotion import Array, Number, always, off_the_cpu, shared
 from .._dispatch.record import AUTOGRAD_KEYS, SPARSE_KEYS, declare, operator
 from .._layouts.elements import transposed
 from .._layouts.parts import COO, Parts
+from .._primitives import whole_calls
+from . import short_paths
 from .matmul import addmm, addmm_into, matmul
 
 _PRODUCT: dict[str, Any] = {"promotion": shared, "autocast": always, "sorts": True}
@@ -42,6 +44,7 @@ def _addmm_into(
     "mm",
     aten=["mm"],
     out=["mm.out"],
+    short={"mm": whole_calls.mm, "mm.out": short_paths.mm_out},
     mode=["mm", "spmm"],
     into=_mm_into,
     title="`mm`",
@@ -55,13 +58,29 @@ def mm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
 declare("sparse_sparse_matmul", mm, aten=["_sparse_sparse_matmul"], promotion=shared)
 
 
-@operator("mv", aten=["mv"], out=["mv.out"], mode=["mv"], title="`mv`", **_WITH_A_VECTOR)
+@operator(
+    "mv",
+    aten=["mv"],
+    out=["mv.out"],
+    short={"mv": whole_calls.mv},
+    mode=["mv"],
+    title="`mv`",
+    **_WITH_A_VECTOR,
+)
 def mv(input: Array, vec: Array, *, dtype: torch.dtype) -> Array:
     _require_dims("mv", input, vec, (2, 1))
     return matmul(input, vec)
 
 
-@operator("bmm", aten=["bmm"], out=["bmm.out"], mode=["bmm"], title="`bmm`", **_BY_STOCKS_FORMULA)
+@operator(
+    "bmm",
+    aten=["bmm"],
+    out=["bmm.out"],
+    short={"bmm": whole_calls.bmm},
+    mode=["bmm"],
+    title="`bmm`",
+    **_BY_STOCKS_FORMULA,
+)
 def bmm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
     _require_dims("bmm", input, mat2, (3, 3))
     return matmul(input, mat2)
@@ -72,6 +91,7 @@ def bmm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
     aten=["addmm"],
     in_place=["addmm_"],
     out=["addmm.out"],
+    short={"addmm": short_paths.addmm, "addmm_": short_paths.addmm_},
     mode=["addmm"],
     into=_addmm_into,
     title="`addmm`",
@@ -94,6 +114,7 @@ declare(
     "sparse_addmm",
     added_mm,
     aten=["_sparse_addmm"],
+    short={"_sparse_addmm": short_paths.addmm},
     unsaved=(0, 2),
     title="`torch.sparse.addmm`",
     **_OURS_TO_DIFFERENTIATE,
@@ -126,6 +147,7 @@ _REDUCED = 'bool and integers for "mean"; complex for "amax" and "amin"'
 @operator(
     "sparse_mm",
     aten=["_sparse_mm", "_sparse_mm.reduce"],
+    short={"_sparse_mm": whole_calls.mm, "_sparse_mm.reduce": short_paths.reduced_mm},
     unsaved=(1,),
     title="`torch.sparse.mm`, with `reduce`",
     refuses=_REDUCED,

@@ -39,6 +39,15 @@ class _Gpu:
     has_warned = False
 
 
+class switches:
+    # The short paths are native CPU code, so the reference and the GPU's routes go without them.
+    are_short_paths_open = True
+
+
+def _update_switches() -> None:
+    switches.are_short_paths_open = not (_forced_reference or _Gpu.is_emulated)
+
+
 _forced_reference: list[Library] = []
 _instruction_set: Callable[[int], int]
 
@@ -187,12 +196,13 @@ def select(name: str) -> None:
         raise ValueError(f"the CPU backend must be one of {available()} here, not {name!r}")
     while _forced_reference:
         _forced_reference.pop().close()
-    if name != "reference":
+    if name == "reference":
+        _forced_reference.append(Library("sparsefix"))
+        for primitive in SCHEMAS:
+            _forced_reference[0].register(primitive, "CPU", _reference(primitive))
+    else:
         _instruction_set(INSTRUCTION_SETS.index(name))
-        return
-    _forced_reference.append(Library("sparsefix"))
-    for primitive in SCHEMAS:
-        _forced_reference[0].register(primitive, "CPU", _reference(primitive))
+    _update_switches()
 
 
 @contextlib.contextmanager
@@ -227,7 +237,9 @@ def emulated_gpu(fault: str | None) -> Iterator[None]:
     """Sends CPU tensors along the GPU's routes, with our library or, given a `fault`, without."""
     before = _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned
     _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned = True, _Gpu.faults | {-1: fault}, False
+    _update_switches()
     try:
         yield
     finally:
         _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned = before
+        _update_switches()

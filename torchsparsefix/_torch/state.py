@@ -1,7 +1,7 @@
 """What this thread's PyTorch is in the middle of: autograd, autocast, modes and the compiler."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
 import torch
@@ -69,6 +69,16 @@ def is_symbolic() -> bool:
     return _is_transforming() or (
         _mode_count() > 0 and any(_mode_of(key) is not None for key in _TRACERS)
     )
+
+
+def is_ordinary(keys: Any, arguments: Sequence[Any]) -> bool:
+    """Whether a call that has reached autograd's key with `keys` needs only its backend kernel."""
+    if keys.has(_PYTHON) or is_autocasting() or _is_transforming() or is_in_forward_mode():
+        return False
+    for argument in arguments:
+        if isinstance(argument, Tensor) and argument.requires_grad:
+            return not torch.is_grad_enabled()
+    return True
 
 
 def dispatches_in_python(tensor: Tensor) -> bool:

@@ -1,0 +1,33 @@
+"""The commonest calls on the CPU, each as one native call on PyTorch's own tensors.
+
+Below a few thousand entries the Python around a primitive costs more than the primitive. These run
+outside autograd, and return None or False for operands that they do not serve.
+"""
+
+from .._torch.library import Kernel, quickest
+from .schemas import LIBRARY
+
+
+def _define(name: str, parameters: str, result: str = "Tensor?") -> Kernel:
+    LIBRARY.define(f"_whole_{name}({parameters}) -> {result}")
+    return quickest(f"sparsefix::_whole_{name}")
+
+
+_ONE, _TWO, _INTO = "Tensor a", "Tensor a, Tensor b", "Tensor(a!) out"
+
+add = _define("add", _TWO)
+add_ = _define("add_", f"{_INTO}, Tensor b, float alpha", "bool")
+mul = _define("mul", _TWO)
+scale = _define("scale", f"{_ONE}, float factor")
+to_dense = _define("to_dense", _ONE)
+coalesce = _define("coalesce", _ONE)
+to_coo = _define("to_coo", _ONE)
+to_csr = _define("to_csr", _ONE)
+embedding_gradient = _define("embedding_gradient", "Tensor grad, Tensor ids, int rows")
+mm = _define("mm", _TWO)
+mm_out = _define("mm_out", f"{_INTO}, {_TWO}", "bool")
+mv = _define("mv", _TWO)
+addmm = _define("addmm", f"Tensor c, {_TWO}")
+addmm_ = _define("addmm_", f"{_INTO}, {_TWO}", "bool")
+mean = _define("mean", _TWO)
+bmm = _define("bmm", _TWO)
