@@ -52,14 +52,14 @@ bool mm_into(Tensor out, Tensor tensor, Tensor dense) {
   return true;
 }
 
-void add_product(const Tensor& out, const SparseTensor& a, const Tensor& dense) {
+void accumulate(const Tensor& out, const SparseTensor& a, const Tensor& dense) {
   spmm_add(out, a.pointers, a.indices, a.grid, a.values, dense, a.layout == Layout::csc, 1, 0);
 }
 
 bool addmm_into(Tensor out, Tensor tensor, Tensor dense) {
   const auto a = left_factor(tensor, dense, 2);
   if (!a || a->count() > kMostAdded || !takes_product(out, *a, dense)) return false;
-  add_product(out, *a, dense);
+  accumulate(out, *a, dense);
   return true;
 }
 
@@ -73,7 +73,7 @@ OptionalTensor addmm(Tensor addend, Tensor tensor, Tensor dense) {
     if (size != 1 && size != shape[dim + 2 - addend.dim()]) return std::nullopt;
   }
   Tensor out = new_tensor(dense, shape);
-  add_product(torch::stable::copy_(out, addend), *a, dense);
+  accumulate(torch::stable::copy_(out, addend), *a, dense);
   return out;
 }
 
