@@ -190,7 +190,7 @@ OptionalTensor embedding_gradient(Tensor grad, Tensor ids, int64_t rows) {
   const int64_t width = grad.size(grad.dim() - 1);
   if (grad.numel() / width != ids.numel()) return std::nullopt;
   const Tensor values = torch::stable::view(duplicate(grad), {ids.numel(), width});
-  const Tensor coords = torch::stable::view(ids, {1, ids.numel()});
+  const Tensor coords = torch::stable::view(duplicate(ids), {1, ids.numel()});
   return put_together(Layout::coo, {rows, width}, coords, coords, values, false);
 }
 

@@ -9,6 +9,7 @@ import torch
 from torchsparsefix._primitives import facts
 
 from ..primitives.samples import assert_same, computed, expected
+from ..primitives.settings import has_cpu_kernels
 
 ops = torch.ops.sparsefix
 
@@ -97,7 +98,8 @@ def test_spmm_takes_the_longest_row_from_the_check(device, width):
     for lengths in (RAGGED, [128, 0, 5]):
         pattern = as_coordinates(*compressed(lengths + [1] * 400, 800))
         found = ops._check(*(moved(part, device) for part in pattern))
-        assert found == facts.CANONICAL | (max(lengths) + 1) << facts.LONGEST_SHIFT
+        longest = 0 if has_cpu_kernels(device) else max(lengths) + 1  # no CPU kernel needs it
+        assert found == facts.CANONICAL | longest << facts.LONGEST_SHIFT
         values, dense = (
             numbers(torch.float32, pattern[1].shape[1]),
             numbers(torch.float32, 800, width),

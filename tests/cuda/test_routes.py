@@ -124,3 +124,37 @@ def test_a_library_without_a_kernel_for_the_device_is_left_out(monkeypatch):
     monkeypatch.setattr(backends._Gpu, "faults", {})
     assert backends.gpu_fault(0) is None
     assert "no kernel for this GPU (CUDA error 209)" in backends.gpu_fault(1)
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+def test_a_gradient_on_another_pattern_is_paired_by_index(layout, with_the_library):
+    a = torch.eye(2).to_sparse(layout=layout).requires_grad_()
+    grad = torch.tensor([[3.0, 5.0], [0.0, 0.0]]).to_sparse(layout=layout)
+    assert torch.autograd.grad(a.relu(), a, grad)[0].to_dense().tolist() == [[3, 0], [0, 0]]
+
+
+WRITES = {
+    "sub_": lambda a, x: x.sub_(a),
+    "sub, out": lambda a, x: torch.sub(x, a, out=x),
+    "addmv_": lambda a, x: x[0].addmv_(a, x[1]),
+    "mv, out": lambda a, x: torch.mv(a, x[0], out=x[1]),
+    "mm, resizing": lambda a, x: torch.mm(a, x, out=torch.empty(0)),
+}
+
+
+@pytest.mark.parametrize("layout", [torch.sparse_coo, torch.sparse_csr], ids=str)
+@pytest.mark.parametrize("name", WRITES)
+def test_a_write_that_stock_lacks_takes_our_kernels(name, layout, with_the_library):
+    a, x = torch.tensor([[1.0, 0.0], [2.0, 3.0]]), torch.tensor([[1.0, 2.0], [4.0, 8.0]])
+    want = WRITES[name](a, x.clone())
+    assert_equal(WRITES[name](a.to_sparse(layout=layout), x), want)
+
+
+@pytest.mark.filterwarnings("error:torchsparsefix runs without")
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32, torch.int16], ids=str)
+def test_a_step_with_repeats_needs_no_library_and_rounds_once(dtype, without_the_library):
+    rows = torch.tensor([[2] * 512 + [0]])
+    grad = torch.sparse_coo_tensor(rows, torch.ones(1, 1, dtype=dtype).expand(513, 2), (3, 2))
+    table = torch.ones(3, 2, dtype=dtype).add_(grad, alpha=-2)
+    assert torch.equal(table, torch.tensor([[-1] * 2, [1] * 2, [-1023] * 2]).to(dtype))
+    assert grad.to_dense()[:, 0].tolist() == [1, 0, 512]

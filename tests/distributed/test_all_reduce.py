@@ -96,8 +96,8 @@ def test_unpatch_restores_the_stock_collective():
     patched = kernels()
     with torchsparsefix.unpatched():
         stock = kernels()
-    assert all("all_reduce.py" in table for table in patched)
-    assert not any("all_reduce.py" in table for table in stock)
+    assert all(torchsparsefix.__path__[0] in table for table in patched)
+    assert not any(torchsparsefix.__path__[0] in table for table in stock)
 
 
 def _train(rank, size, dtype, bag):

@@ -171,3 +171,22 @@ def test_a_matrix_that_grows_leaves_the_shape_of_the_callers_learnable_values(la
         a += corner.to_sparse(layout=layout, blocksize=given.shape[1:] or None)
     assert_stands_for(a, dense() + corner)
     assert given.shape == original.values().shape
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.int32], ids=str)
+def test_an_embeddings_gradient_outlives_the_buffer_of_ids(dtype):
+    table, ids = torch.nn.Embedding(4, 1, sparse=True), torch.empty(2, dtype=dtype)
+    for batch in ([0, 1], [2, 3]):
+        table(ids.copy_(torch.tensor(batch))).sum().backward()
+    ids.zero_()
+    assert_stands_for(table.weight.grad, torch.ones(4, 1))
+
+
+@pytest.mark.parametrize(
+    "batch, source, target", [((), COO, CSC), ((2,), CSR, CSC), ((2,), CSC, CSR)], ids=str
+)
+def test_a_diagonal_matrix_shares_no_more_than_another(batch, source, target):
+    diagonal = torch.eye(2).repeat(*batch, 1, 1)
+    a = diagonal.to_sparse(layout=source)
+    a.to_sparse(layout=target).values().zero_()
+    assert_stands_for(a, diagonal)

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._layouts.parts import is_sparse
+from .._torch.state import hide_from_compiler
 
 _LARGE_GRADIENT_BYTES = 1 << 30
 _warned = threading.Event()
@@ -42,6 +43,7 @@ class StandIn(torch.autograd.Function):
         return data.detach()
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grad is None else grad.to_dense().reshape(ctx.shape), None
 

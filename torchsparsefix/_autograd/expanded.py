@@ -16,7 +16,7 @@ from .._layouts.sampling import sample_dense
 from .._primitives import calls
 from .._primitives.facts import VALID
 from .._primitives.pattern import Pattern
-from .._torch.state import is_tracked
+from .._torch.state import hide_from_compiler, is_tracked
 from .._torch.subclass import Wrapper, map_instances
 from .saving import save
 
@@ -71,6 +71,7 @@ class _Scatter(torch.autograd.Function):
         return scattered
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
         return None if grad is None else _Pick.apply(grad, *ctx.saved_tensors), None, None
 
@@ -83,6 +84,7 @@ class _Pick(torch.autograd.Function):
         return dense[tuple(coords)]
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grad is None else _Scatter.apply(grad, *ctx.saved_tensors, ctx.shape), None
 

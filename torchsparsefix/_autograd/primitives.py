@@ -15,7 +15,7 @@ from .._primitives.calls import RECORDERS
 from .._primitives.pattern import COALESCED, Pattern
 from .._primitives.schemas import LIBRARY
 from .._torch.library import parameters, quickest
-from .._torch.state import is_in_forward_mode, without_autograd
+from .._torch.state import hide_from_compiler, is_in_forward_mode, without_autograd
 from .formulas import Formula
 from .saving import backward_context, lasting, save
 
@@ -50,6 +50,7 @@ class _Primitive(torch.autograd.Function):
         return output
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None, *unused: None) -> tuple[Tensor | None, ...]:
         plan = ctx.plan
         found: dict[str, Tensor | None] = {}

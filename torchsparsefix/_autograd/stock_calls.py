@@ -11,7 +11,7 @@ from .._layouts.parts import COO, Format, from_coordinates
 from .._layouts.tensors import take_apart
 from .._primitives.indexing import unravel
 from .._primitives.pattern import COALESCED
-from .._torch.state import is_tracked
+from .._torch.state import hide_from_compiler, is_tracked
 from .dense import StandIn
 from .leaves import let_leaf_accumulate
 from .tensors import gradient_of_values, save_outline, sum_of, wrap
@@ -26,6 +26,7 @@ class _Construct(torch.autograd.Function):
         return tensor
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grad is None else gradient_of_values(ctx, grad).reshape(
             ctx.given_shape
@@ -49,6 +50,7 @@ class _Convert(torch.autograd.Function):
         return conversion()
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grad is None else _in_format(grad, ctx.format), None
 

@@ -17,7 +17,7 @@ from .._primitives import calls
 from .._primitives.backends import is_gpu
 from .._primitives.facts import DISORDERED
 from .._primitives.pattern import Pattern, packed_copy
-from .._torch.state import is_tracked, without_autograd
+from .._torch.state import hide_from_compiler, is_tracked, without_autograd
 from .dense import StandIn
 from .expanded import sample_factor
 from .leaves import let_leaf_accumulate
@@ -64,6 +64,7 @@ class _Unwrap(torch.autograd.Function):
         return parts.values.detach()
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         if grad is None:
             return None, None
@@ -92,6 +93,7 @@ class _Wrap(torch.autograd.Function):
             return put_together(parts.with_entries(calls.copy(parts.pattern), values.detach()))
 
     @staticmethod
+    @hide_from_compiler
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
         return None if grad is None else gradient_of_values(ctx, grad), None
 

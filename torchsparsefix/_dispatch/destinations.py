@@ -49,6 +49,17 @@ class Destination:
     def is_(self, operand: object) -> bool:
         return (operand.source if isinstance(operand, Parts) else operand) is self.tensor
 
+    def is_same_view(self, operand: object) -> bool:
+        """Whether a dense operand is the destination, or reads the same elements in its way."""
+        out = self.tensor
+        return operand is out or (
+            isinstance(operand, Tensor)
+            and out.layout is torch.strided
+            and (operand.dtype, operand.device) == (out.dtype, out.device)
+            and (operand.is_neg(), operand.is_conj()) == (out.is_neg(), out.is_conj())
+            and operand.is_set_to(out)
+        )
+
     def may_write(self, values: Tensor) -> bool:
         """Whether a call that keeps the pattern may write into these, the destination's values.
 

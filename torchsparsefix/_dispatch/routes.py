@@ -52,8 +52,11 @@ def _is_matrix(a: Tensor, *layouts: torch.layout) -> bool:
     return a.layout in layouts and a.dim() == 2 and a.dense_dim() == 0 and _is_packed(a)
 
 
-def _takes(out: Tensor | None, like: Tensor) -> bool:
-    return out is None or (_is_dense(out) and out.is_contiguous() and out.dtype is like.dtype)
+def _takes(out: Tensor, a: Tensor, b: Tensor) -> bool:
+    """Whether stock writes ``a @ b`` into `out`. It resizes none, and COO takes no vector."""
+    is_plain = _is_dense(out) and out.is_contiguous() and out.dtype is b.dtype and out is not b
+    has_kernel = a.layout is CSR or (a.layout is COO and b.dim() == 2)
+    return is_plain and has_kernel and out.shape == (a.shape[0], *b.shape[1:])
 
 
 def _product(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
@@ -70,8 +73,7 @@ def _product(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
             or (out is None and sparse.dtype in HALVES and sparse.layout is not COO)
         )
         and entry_count(sparse) > 0  # or ``beta=0`` would keep NaN
-        and _takes(out, dense)
-        and (out is None or (sparse is a and sparse.layout in (COO, CSR) and out is not dense))
+        and (out is None or _takes(out, a, b))
     )
 
 
@@ -122,6 +124,10 @@ def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
     )
 
 
+def _difference(a: Any, b: Any, **options: Any) -> bool:
+    return _sum(a, b, **options) and b.layout is COO
+
+
 def _csr_sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
     is_csr = all(is_sparse(x) and _is_matrix(x, CSR) for x in (a, b))
     return is_csr and out is None and a.dtype is b.dtype and a.dtype in BLAS_DTYPES
@@ -155,12 +161,9 @@ def _float32_coalesce(a: Tensor, *, out: None) -> bool:
 
 
 def _unary(a: Tensor, *others: Any, out: Tensor | None) -> bool:
-    """The function itself, or its derivative's kernel, which pairs two tensors' values."""
-    tensors = [a, *(x for x in others if isinstance(x, Tensor))]
-    is_alike = all(
-        is_sparse(x) and x.layout is a.layout and entry_count(x) == entry_count(a) for x in tensors
-    )
-    return is_alike and (out is None or a.layout is not COO or a.is_coalesced())
+    """Not the kernel of a derivative, which pairs two tensors' values by position."""
+    is_alone = not any(isinstance(x, Tensor) for x in others)
+    return is_alone and (out is None or a.layout is not COO or a.is_coalesced())
 
 
 def _conversion(a: Tensor, *args: Any, **options: Any) -> bool:
@@ -178,11 +181,9 @@ ROUTES = [
     Route("sparse_addmm", _sparse_addmm, "torch.sparse.addmm with a constant matrix", _BLAS),
     Route("bmm", _batch_product, "bmm of COO and dense", _COO_MATH),
     Route(
-        "add sub",
-        _sum,
-        "Dense + COO or CSR, and sums of uncoalesced COO",
-        f"{_COO_MATH}, {_CSR_MATH}",
+        "add", _sum, "Dense + COO or CSR, and sums of uncoalesced COO", f"{_COO_MATH}, {_CSR_MATH}"
     ),
+    Route("sub", _difference, "Such differences, with COO", "SparseTensorMath.cpp"),
     Route(
         "add", _csr_sum, "CSR + CSR", _BLAS, "cuSPARSE's sum needs sorted columns without repeats"
     ),

@@ -57,9 +57,16 @@ def accumulated(a: Parts, b: Parts) -> Parts:
     return union(a, b)
 
 
+def _emptied(a: Parts) -> Parts:
+    pattern = a.validated().pattern
+    return a.with_entries(pattern.like(None, pattern.indices[:, :0]), a.values[:0])
+
+
 def intersection(a: Parts, b: Parts) -> Parts:
     """The canonical elementwise product, in new arrays."""
     if _is_alike(a, b):
+        if a.layout is COO and not (a.count and b.count):  # nothing to sort
+            a, b = (_emptied(x) for x in (a, b))
         return _merged(a, b, intersect=True)
     shape, target = broadcast_shapes(a.shape, b.shape), _result_format(a, b)
     if a.shape == b.shape and (a.block, a.dense_dim) == (b.block, b.dense_dim):

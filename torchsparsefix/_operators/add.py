@@ -73,10 +73,18 @@ def _scatter(out: Tensor, b: Parts, alpha: Number, dtype: torch.dtype) -> None:
 def _add_into(
     out: Destination, a: Operand, b: Operand, *, alpha: Number = 1, dtype: torch.dtype
 ) -> bool:
-    if a is not out.tensor or not isinstance(b, Parts):
+    if not isinstance(b, Parts):
+        return False
+    if isinstance(a, Parts):
+        is_idle = out.is_(a) and dtype is a.dtype and _is_spare(b.validated(), a)
+        if is_idle:
+            _require_alpha(alpha, dtype)
+            out.release_indices(a)
+        return is_idle
+    if not out.is_same_view(a):
         return False
     _require_alpha(alpha, dtype)
-    out.require_fit((a,), broadcast_shapes(out.tensor.shape, b.shape), dtype)
+    out.require_fit((out.tensor,), broadcast_shapes(out.tensor.shape, b.shape), dtype)
     _scatter(out.tensor, b, alpha, dtype)
     return True
 

@@ -129,9 +129,9 @@ def _to_layout(
     blocksize: Sequence[int] | None = None,
     dense_dim: int | None = None,
 ) -> Tensor:
-    """As in stock, the result shares the arrays that it need not reorder, and COO keeps the order.
+    """As in stock, CSR from COO and COO from any layout share the values, and keep their order.
 
-    An uncoalesced COO tensor shares nothing, even if it happens to be canonical.
+    Nothing else shares them, nor does an uncoalesced COO tensor, even if they need no reordering.
     """
     layout = layout or COO
     malformed = layout not in SPARSE or (layout in BLOCKED) != bool(blocksize)
@@ -149,6 +149,9 @@ def _to_layout(
         parts = padded(parts.canonical())
         if parts.pattern.indices.stride() != (1,):
             parts = parts.with_entries(calls.copy(parts.pattern), parts.values)
+        may_share = layout is CSR and a.layout is COO
+        if not may_share and parts.values.data_ptr() == a.values.data_ptr():
+            parts = parts.with_values(packed_copy(parts.values))
     # A compressed tensor holds the very tensor that it is given, and resizes it in place.
     return put_together(parts.with_values(parts.values.detach()))
 
@@ -249,7 +252,8 @@ def embedding_gradient(
     """Stock's values are a view of `grad`, which two tables whose outputs are added both get.
 
     `GradScaler` and clipping write into the values, and would change those shared ones twice.
-    Stock copies them itself where there is padding.
+    Stock copies them itself where there is padding. Autograd adopts a packed gradient as it is,
+    so the indices must not be the caller's either.
     """
     if padding != -1 or by_frequency or not isinstance(grad, Tensor) or not grad.numel():
         raise Unsupported
@@ -257,5 +261,5 @@ def embedding_gradient(
     values = packed_copy(grad)
     if values.dim() != 2:
         values = values.view(-1, width)
-    parts = from_coordinates(ids.reshape(1, -1).long(), values, (rows,))
+    parts = from_coordinates(ids.reshape(1, -1).to(torch.int64, copy=True), values, (rows,))
     return wrap(parts) if is_tracked(values) else put_together(parts)

@@ -147,15 +147,33 @@ def _gather(values: Tensor, positions: Tensor) -> Tensor:
     return padded.index_select(0, positions + 1)
 
 
+def _scatter_add(
+    out: Tensor,
+    pointers: Tensor | None,
+    indices: Tensor,
+    shape: Shape,
+    values: Tensor,
+    alpha: float,
+    facts: int = 0,
+) -> Tensor:
+    flat = out.view(math.prod(shape), *values.shape[1:])
+    keys = ravel(coordinates(pointers, indices), shape)
+    if values.dtype not in (torch.float16, torch.bfloat16):
+        flat.index_add_(0, keys, values.clone() if alpha == 1 else values * alpha)
+        return out
+    # Round once. Every repeat writes the sum of them all, which spares counting the positions.
+    keys, order = keys.sort(stable=True)
+    first, wide = torch.searchsorted(keys, keys), values[order].float()
+    sums = torch.zeros_like(wide).index_add_(0, first, wide)
+    flat[keys] = flat[keys].float().add_(sums[first], alpha=alpha).to(out.dtype)
+    return out
+
+
 def _to_dense(
     pointers: Tensor | None, indices: Tensor, shape: Shape, values: Tensor, facts: int = 0
-) -> Tensor | None:
-    if values.dtype in (torch.float16, torch.bfloat16):
-        return None
+) -> Tensor:
     out = values.new_zeros((*shape, *values.shape[1:]))
-    keys = ravel(coordinates(pointers, indices), shape)
-    out.view(math.prod(shape), *values.shape[1:]).index_put_((keys,), values, accumulate=True)
-    return out
+    return _scatter_add(out, pointers, indices, shape, values, 1)
 
 
 def _merge(*args: Any) -> tuple[Tensor, ...] | None:
@@ -181,5 +199,8 @@ def _merge(*args: Any) -> tuple[Tensor, ...] | None:
 
 KERNELS: dict[str, Callable[..., Any]] = {
     kernel.__name__: kernel
-    for kernel in (_check, _coalesce, _locate, _gather, _to_dense, _merge, _spmm, _sddmm)
+    for kernel in (
+        *(_check, _coalesce, _locate, _gather, _scatter_add),
+        *(_to_dense, _merge, _spmm, _sddmm),
+    )
 }
