@@ -219,13 +219,6 @@ def unary(function, *arguments):
     return cases
 
 
-def norms(rng, device):
-    for a in singles(rng, device, [(4, 6), (2, 4, 6), (5,), ()]):
-        order = rng.choice([0, 1, 2, torch.inf, -torch.inf])
-        want = _dense_result(torch.linalg.vector_norm, a.dense, order)
-        yield Case((a, order), want, is_exact=False)
-
-
 def conversions(*targets, arguments=lambda a, target: (), options=lambda target: {}):
     def cases(rng, device):
         for a in singles(rng, device, [(6, 6), (6, 6, 6)]):

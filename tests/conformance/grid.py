@@ -7,7 +7,7 @@ import torch
 from torchsparsefix._dispatch.record import OPERATORS
 
 from ..samples import COO, FORMS, PLAIN_FORMS, seeded
-from . import cases
+from . import cases, value_cases
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
 from .spellings import Spelling, spellings
 
@@ -26,10 +26,8 @@ ROWS = {
     "sub": [cases.sums(torch.sub), torch.sub],
     "rsub": [cases.sums(torch.rsub)],
     "mul": [cases.elementwise_products, lambda a, b: a * b],
-    "clamp": [cases.unary(torch.clamp, (-1,), (0,), (0, 2))],
-    "clamp_max": [cases.unary(torch.clamp_max, (0,), (2,))],
     "relu": [cases.unary(torch.relu)],
-    "vector_norm": [cases.norms],
+    **value_cases.ROWS,
     "to_dense": [cases.dense_forms, torch.Tensor.to_dense],
     "coalesce": [cases.coalesced_forms(), torch.Tensor.coalesce],
     "coalesce_kernel": [cases.coalesced_forms(_COO_FORMS)],

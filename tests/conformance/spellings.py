@@ -32,7 +32,11 @@ def _by_schema(namespace, name, kind):
             required <= len(args) <= len(positional)
             and options.keys() <= {x.name for x in parameters if x.kwarg_only}
             and all(
-                isinstance(arg, torch.Tensor) == (str(x.type) == "Tensor")
+                x.name in options for x in parameters if x.kwarg_only and not x.has_default_value()
+            )
+            and all(
+                isinstance(arg, torch.Tensor) == (str(x.type) in ("Tensor", "Optional[Tensor]"))
+                and (type(arg), str(x.type)) not in ((list, "int"), (int, "Optional[List[int]]"))
                 for arg, x in zip(args, positional, strict=False)
             )
         )
@@ -63,7 +67,7 @@ def spellings(operator):
         _in_the_mode(owner, name)
         for name in operator.mode
         for owner in (torch, torch.Tensor, F, torch.linalg)
-        if hasattr(owner, name)
+        if hasattr(owner, name) and (owner is torch.Tensor or not name.startswith("__"))
     ]
     names = [schema.partition("(")[0] for schema in operator.schemas]
     found += [_by_schema(torch.ops.sparsefix, name, "direct") for name in names]

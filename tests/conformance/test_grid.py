@@ -100,6 +100,8 @@ def check(spelling, case):
             spelling.call(*arguments, **options)
     else:
         got = spelling.call(*arguments, **options)
+        got = torch.tensor(got) if isinstance(got, bool) else got
+        got = got[0] if isinstance(got, tuple) else got
         assert_values(case, got)
         if out is None:
             assert got.dtype is case.want.dtype

@@ -114,12 +114,17 @@ class Gate:
         self.recorded = operator.recorded if entry is Entry.AUTOGRAD else None
         is_override = entry in (Entry.KERNEL, Entry.AUTOGRAD)
         self.advice = operator.advice if is_override and is_own else None
+        self.left_to_stock = operator.left_to_stock if is_override and is_own else None
         self.routes = routes_of(operator.family or operator.name) if is_override else []
 
     def enter(self, stock: Callable[..., Any], args: Arguments, options: Options) -> Any:
         """Runs the call. `stock` takes the same arguments, and runs what we decline."""
         if self.advice:
             self.advice(*args, **options)
+        if self.left_to_stock:
+            out = args[0] if self.writes == "self" else options.get("out")
+            if self.left_to_stock(*args, **{**options, "out": out}):
+                return stock(*args, **options)
         tensors = _tensors((*args, *options.values()) if options else args)
         sparse = [x for x in tensors if x.layout in SPARSE]
         is_tracked = False

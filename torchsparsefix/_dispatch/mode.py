@@ -16,6 +16,8 @@ from .promotion import Number, coefficient, from_numpy
 from .record import OPERATORS
 
 _Argument = Tensor | Number | torch.dtype | None
+# The parameters that take a word or several dimensions.
+_SETTINGS = frozenset(("dim", "p", "rounding_mode", "approximate"))
 
 _SPELLINGS: dict[Callable[..., Any], tuple[Gate, inspect.Signature]] = {}
 
@@ -23,7 +25,7 @@ _SPELLINGS: dict[Callable[..., Any], tuple[Gate, inspect.Signature]] = {}
 def register() -> None:
     """Makes the mode's routes from the registry. Functions have PyTorch's parameter names."""
     for operator in OPERATORS.values():
-        if operator.mode and operator.function:
+        if (operator.mode or operator.sparse_mode) and operator.function:
             signature = inspect.signature(operator.function)
             given = [
                 x
@@ -35,6 +37,8 @@ def register() -> None:
                 for name in operator.mode:
                     if hasattr(owner, name):
                         _SPELLINGS[getattr(owner, name)] = gate, inspect.Signature(given)
+            for name in operator.sparse_mode:
+                _SPELLINGS[getattr(torch.sparse, name)] = gate, inspect.Signature(given)
 
 
 class _SparseMode(TorchFunctionMode):
@@ -59,7 +63,9 @@ def _enter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         bound = signature.bind(*map(from_numpy, args), **options)
     except TypeError:  # `out=`, or a legacy signature
         return func(*args, **kwargs)
-    if not all(isinstance(x, _Argument) for x in bound.arguments.values()):
+    given = (*bound.kwargs.items(), *zip(signature.parameters, bound.args, strict=False))
+    is_plain = all(isinstance(x, _Argument) or name in _SETTINGS for name, x in given)
+    if not is_plain or "out" in options or "inplace" in options:
         return func(*args, **kwargs)
     return gate.enter(lambda *_, **__: func(*args, **kwargs), bound.args, bound.kwargs)
 

@@ -10,7 +10,8 @@ Function = Callable[..., Any]
 F = TypeVar("F", bound=Function)
 
 COO_KEYS = ("SparseCPU", "SparseCUDA")
-SPARSE_KEYS = (*COO_KEYS, "SparseCsrCPU", "SparseCsrCUDA")
+COMPRESSED_KEYS = ("SparseCsrCPU", "SparseCsrCUDA")
+SPARSE_KEYS = (*COO_KEYS, *COMPRESSED_KEYS)
 # Dense tensors have these keys too, so they are only for operators that dense code never calls.
 AUTOGRAD_KEYS = ("AutogradCPU", "AutogradCUDA")
 
@@ -31,6 +32,8 @@ class Operator:
     keys: Sequence[str] = SPARSE_KEYS
     # Its names in torch, Tensor, torch.nn.functional and torch.linalg, for `sparse_mode()`.
     mode: Sequence[str] = ()
+    # Its names in torch.sparse, likewise.
+    sparse_mode: Sequence[str] = ()
     # Its schemas in ``torch.ops.sparsefix``.
     schemas: Sequence[str] = ()
     # Serves `ops` in place of `function`, where that keeps a quirk of stock's.
@@ -48,6 +51,9 @@ class Operator:
     recorded: Function | None = None
     # Sees an override's arguments first, even those that go to stock, to warn or to refuse.
     advice: Callable[..., None] | None = None
+    # Says which of an override's calls stock gets right, and so keeps on every device. It takes
+    # their tensors, and `out`: the destination or None.
+    left_to_stock: Callable[..., bool] | None = None
     # Whether to sort a tracked COO operand first, since its gradient has to be sorted anyway.
     sorts: bool = False
     # The operands that stock does not save, and that may therefore change before the backward

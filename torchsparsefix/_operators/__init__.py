@@ -1,7 +1,21 @@
 """What each operator means, by family. Importing a module here declares its operators."""
 
 from .._dispatch import direct, mode
-from . import add, conversion, mul, products, reductions, sddmm, unary  # noqa: F401
+from . import (  # noqa: F401
+    add,
+    attention,
+    binary,
+    casts,
+    comparisons,
+    conversion,
+    dropout,
+    extremes,
+    mul,
+    products,
+    reductions,
+    sddmm,
+    unary,
+)
 
 direct.register()
 mode.register()

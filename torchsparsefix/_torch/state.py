@@ -1,6 +1,7 @@
 """What this thread's PyTorch is in the middle of: autograd, autocast, modes and the compiler."""
 
 import functools
+import sys
 from collections.abc import Callable
 from typing import Any, ParamSpec, TypeVar
 
@@ -29,12 +30,16 @@ _TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY
 _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
 _is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
 _graph_task = find("_C._current_graph_task_id")
+_running_node = find("_C._current_autograd_node")
 _set_strategy, _Strategy, _SKIP = (
     find(f"_C._dynamo.eval_frame.{name}")
     for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
 )
 _accumulation_hooks = find("Tensor._post_accumulate_grad_hooks")
 find("autograd.forward_ad._current_level")
+
+# Leaves room for a few dispatch modes between a function and the kernel that it reaches.
+_CALLER_DEPTH = 16
 
 # Contexts in which calls skip those layers. Autograd's are most of the cost of a small call.
 without_autograd = functools.partial(
@@ -54,6 +59,24 @@ def is_tracked(tensor: Tensor) -> bool:
 
 def is_in_backward() -> bool:
     return bool(_graph_task() >= 0)
+
+
+def running_formula() -> str:
+    """Which of PyTorch's derivative formulas is running: "Sin" for `SinBackward0`, or ""."""
+    node = _running_node()
+    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
+        return ""
+    return str(node.name()).rpartition("Backward")[0]
+
+
+def is_called_by(function: Callable[..., Any]) -> bool:
+    """Whether a Python function of PyTorch's is among the nearest callers."""
+    frame: Any = sys._getframe(1)
+    for _ in range(_CALLER_DEPTH):
+        if frame is None or frame.f_code is function.__code__:
+            return frame is not None
+        frame = frame.f_back
+    return False
 
 
 def is_in_forward_mode() -> bool:
