@@ -7,6 +7,7 @@ import torch
 import torch.nn.functional as F
 
 from torchsparsefix import ops, sparse_mode
+from torchsparsefix._dispatch.mode import NAMESAKES
 
 
 class Spelling(NamedTuple):
@@ -68,6 +69,7 @@ def spellings(operator):
         for name in operator.mode
         for owner in (torch, torch.Tensor, F, torch.linalg)
         if hasattr(owner, name) and (owner is torch.Tensor or not name.startswith("__"))
+        if getattr(owner, name) not in NAMESAKES
     ]
     names = [schema.partition("(")[0] for schema in operator.schemas]
     found += [_by_schema(torch.ops.sparsefix, name, "direct") for name in names]

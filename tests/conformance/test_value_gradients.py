@@ -52,6 +52,9 @@ CALLS = {
     "div by row": lambda a, b, row: a / row,
     "div by column": lambda a, b, row: a / row[:4, None],
     "div by degree": _of_one(lambda a: a / (a.abs().sum(1).to_dense()[:, None] + 1)),
+    "div by sums": _of_one(
+        lambda a: a / (a * a).sum(1, keepdim=True).clamp_min(0).to_dense().add(1)
+    ),
     "maximum": lambda a, b, row: torch.maximum(a, b),
     "minimum with row": lambda a, b, row: torch.minimum(a, row),
     "addcmul": lambda a, b, row: torch.addcmul(a, b, row, value=2),
@@ -79,7 +82,12 @@ CALLS = {
     "sparse_mask": lambda a, b, row: a * (b != 0) if _is_dense(a) else a.sparse_mask(b),
 }
 # PyTorch's formulas for these need a dense matrix, or a layout that autograd refuses.
-NEED_THE_MODE = {}
+NEED_THE_MODE = {
+    "atanh": "memory format",
+    "maximum": "sparse_mode",
+    "minimum with row": "sparse_mode",
+    "normalize of csr": "invalid gradient",
+}
 
 
 def _operands(form, device, pattern):
@@ -117,6 +125,7 @@ def test_the_mode_gives_the_dense_gradient_at_the_stored_entries(name, device):
         assert _assert_dense_gradients(name, operands, sparse_mode)[0].layout is form.layout
 
 
+@pytest.mark.filterwarnings("ignore:log1p_backward")
 @pytest.mark.parametrize("form", PLAIN_FORMS[:2], ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_pytorchs_formula_gives_it_too_or_raises(name, form, device):

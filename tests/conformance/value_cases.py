@@ -291,7 +291,8 @@ _UNARY = (
     "sign signbit sin sinh square tan tanh trunc exp cos cosh sigmoid logical_not bitwise_not"
 )
 _REAL_UNARY = "abs angle asinh atan log log2 log10 rsqrt reciprocal"
-_PARTIAL = "asin atanh erfinv log1p sqrt"  # most samples have an element outside their domain
+# Most samples have an element outside the domain of these.
+_PARTIAL = "asin atanh erfinv log1p sqrt"
 _ACTIVATIONS = "celu elu gelu hardshrink hardswish leaky_relu mish relu6 selu silu softshrink"
 _MODES = [{}, {}, {"rounding_mode": "floor"}, {"rounding_mode": "trunc"}]
 _ORDERS = [0, 1, 2, 3, -1, torch.inf, -torch.inf]
@@ -310,7 +311,10 @@ ROWS = {
     "pow": [unary("pow", (2,), (3,), (0,), dtypes=DTYPES[1:], bounds=1)],
     "cast": [_casts],
     "dropout": [_undropped],
-    **{x: [binary(getattr(torch, x), _REAL, [0, 1, -1], 6)] for x in ["gt", "ge", "lt", "le", "eq", "ne"]},
+    **{
+        x: [binary(getattr(torch, x), _REAL, [0, 1, -1], 6)]
+        for x in ["gt", "ge", "lt", "le", "eq", "ne"]
+    },
     **{
         f"{kind}_{word}": [
             binary(

@@ -233,6 +233,38 @@ TRAINING = [
     do("{learnt}.data.add_({learnt}.grad, alpha={k})", weight=2),
 ]
 
+VALUES = [
+    let("{a}.abs()", weight=0.5),
+    let("{a}.sign()", weight=0.3),
+    let("{a}.tanh()", weight=0.5),
+    let("{a}.round()", weight=0.3),
+    let("{a}.nan_to_num()", weight=0.3),
+    let("{a} ** 2", weight=0.5),
+    let("{a} / ({s}.abs() + 1)", weight=0.5),
+    let("{a} // 2", weight=0.3),
+    let("{a}.div(2, rounding_mode='trunc')", weight=0.3),
+    let("{a}.long().to({a}.dtype)", weight=0.5),
+    let("{a}.bool().to({a}.dtype)", weight=0.3),
+    let("{a}.sum({dim}).to_dense()", weight=0.5),
+    let("{a}.sum({dim}, keepdim=True).to_dense().sum()", weight=0.5),
+    let("{a}.norm()", weight=0.3),
+    let("{a}.any().to({a}.dtype)", weight=0.3),
+    let("{x}.sparse_mask({a})", "{x} * ({a} != 0)", weight=0.5),
+    let("{a}.sparse_mask({b})", "{a} * ({b} != 0)", weight=0.5),
+    let(
+        "torch.sparse.softmax({a}, {dim})",
+        "{a}.masked_fill({a} == 0, -1e9).softmax({dim}) * ({a} != 0)",
+        weight=0.5,
+    ),
+    let("torch.sparse.sampled_addmm({a}, {x}, {y})", "{a} + ({x} @ {y}) * ({a} != 0)"),
+    let("like({a}, values({a}.abs()).detach())", "{a}.detach().abs()", weight=0.5),
+    do("{A}.abs_()", weight=0.5),
+    do("{A}.floor_()", weight=0.3),
+    do("{A}.floor_divide_(2)", weight=0.3),
+    do("torch.abs({b}, out={A})", weight=0.5),
+    do("torch.div({b}, {k}, out={A})", weight=0.3),
+]
+
 STEPS = ELEMENTWISE + PRODUCTS + CONVERSIONS + VIEWS + ARRAYS + UPDATES + AUTOGRAD
-STEPS += BACKWARD + TRAINING
+STEPS += BACKWARD + TRAINING + VALUES
 AFTER_BACKWARD = BACKWARD + TRAINING + [step for step in AUTOGRAD if "{learnt}" in step.code]

@@ -19,6 +19,9 @@ _Argument = Tensor | Number | torch.dtype | None
 # The parameters that take a word or several dimensions.
 _SETTINGS = frozenset(("dim", "p", "rounding_mode", "approximate"))
 
+# Functions that have the name of a record, and other parameters.
+NAMESAKES = (Tensor.where, torch.linalg.norm)
+
 _SPELLINGS: dict[Callable[..., Any], tuple[Gate, inspect.Signature]] = {}
 
 
@@ -35,7 +38,7 @@ def register() -> None:
             gate = Gate(operator, Entry.MODE, operator.name, [x.name for x in given])
             for owner in (torch, Tensor, torch.nn.functional, torch.linalg):
                 for name in operator.mode:
-                    if hasattr(owner, name):
+                    if hasattr(owner, name) and getattr(owner, name) not in NAMESAKES:
                         _SPELLINGS[getattr(owner, name)] = gate, inspect.Signature(given)
             for name in operator.sparse_mode:
                 _SPELLINGS[getattr(torch.sparse, name)] = gate, inspect.Signature(given)

@@ -61,7 +61,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     divide = functools.partial(torch.div, rounding_mode=rounding_mode)
     shape = result_shape((input, other))
     if not isinstance(input, Parts):
-        return divide(input, as_dense(other)).contiguous()
+        return divide(as_dense(input), as_dense(other)).contiguous()
     if not input.shape:  # it promotes as a number does, and its values do not
         input = input.to(divide(densify(input).detach(), _like(other)).dtype)
     parts = enlarged(input, shape)
@@ -138,7 +138,7 @@ def lerp(input: Array, end: Array, weight: Operand) -> Array:
     return pointwise("lerp", torch.lerp, input, end, weight, inert=(2,))
 
 
-@operator("where", aten=["where.self"], title="`torch.where`")
+@operator("where", aten=["where.self"], mode=["where"], title="`torch.where`")
 def where(condition: Array, input: Operand, other: Operand) -> Array:
     inert = (1,) if isinstance(condition, Parts) else (0,)
     return pointwise("where", torch.where, condition, input, other, inert=inert)

@@ -13,12 +13,16 @@ from .._torch.state import running_formula
 from .conversion import eliminate_zeros
 from .pointwise import OnValues, as_dense, is_vector, on_entries, pointwise, result_shape
 
+_FORMULAS_WITH_TIES = ("Amax", "Amin", "LinalgVectorNorm", "Norm")
 
-def _ties(a: Parts, extremes: Tensor) -> Parts | None:
+
+def _ties(a: Operand, extremes: Operand) -> Parts | None:
     """The entries that reach the extremes, for PyTorch's formula of `amax` and its kin.
 
     None if a stored zero does, whose share of the gradient depends on the unstored ones.
     """
+    if not (isinstance(a, Parts) and a.is_matrix and isinstance(extremes, Tensor)):
+        return None
     stored_zeros = on_entries(lambda x, y: (x == y) & (x == 0), (a, extremes))
     if stored_zeros.values.any():
         return None
@@ -29,10 +33,8 @@ def _comparison(name: str, symbol: str, *aliases: str) -> None:
     function = getattr(torch.ops.aten, name)
 
     def compare(input: Operand, other: Operand) -> Array:
-        if name == "eq" and running_formula() in ("Amax", "Amin"):
-            a, b = (input, other) if isinstance(input, Parts) else (other, input)
-            is_reduced = isinstance(a, Parts) and isinstance(b, Tensor) and not a.block
-            if is_reduced and a.dim() == 2 and not a.dense_dim and (ties := _ties(a, b)):  # type: ignore[arg-type, union-attr]
+        if name == "eq" and running_formula() in _FORMULAS_WITH_TIES:
+            if ties := _ties(input, other) or _ties(other, input):
                 return ties
         return pointwise(name, function, input, other)
 

@@ -1,6 +1,7 @@
 """Sums, counts and norms over any dimensions. Unstored entries count as zeros."""
 
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -15,7 +16,15 @@ from .._layouts.tensors import compressed_arrays
 from .._primitives.backends import is_gpu
 from .._torch.state import is_tracked, running_formula
 from .extremes import shared_extreme
-from .segments import Dims, Segments, reduced_dims, refuse_huge_gradient, result_dtype
+from .pointwise import is_vector
+from .segments import (
+    Dims,
+    Segments,
+    reduced_dims,
+    refuse_huge_gradient,
+    require_modest_gradient,
+    result_dtype,
+)
 
 
 def _is_inexact(dtype: torch.dtype) -> bool:
@@ -47,32 +56,52 @@ def _total(
     return segments.result((totals / segments.length if is_mean else totals).to(dtype))
 
 
-def _sums_for_a_factor() -> bool:
-    """Whether autograd is summing the gradient of a broadcast operand, which must be dense."""
-    return not torch.is_grad_enabled() and running_formula() in ("Mul", "Div")
+def _sums_for_a_factor(layout: torch.layout) -> bool:
+    """Whether autograd is summing the gradient of a broadcast operand, which should be dense.
+
+    As in stock, a factor of a COO tensor gets a sparse one.
+    """
+    formulas = ("Div",) if layout is COO else ("Mul", "Div")
+    return not torch.is_grad_enabled() and running_formula() in formulas
 
 
 def _stock_sums(
     a: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, out: None
 ) -> bool:
     if a.layout is COO and dim:
-        return a.dim() > 0
+        return a.dim() > 0 and not _sums_for_a_factor(COO)
     is_linear = a.dtype is torch.int64 or _is_inexact(a.dtype)
     if not ((is_linear and dtype in (None, a.dtype)) or (is_gpu(a) and a.layout is not COO)):
         return a.layout is COO and a.is_coalesced() and dim is None and not keepdim
     if not dim:
         return dim is None and not keepdim
-    if not (a.layout is CSR and a.dim() == 2 and keepdim) or _sums_for_a_factor():
+    if not (a.layout is CSR and a.dim() == 2 and keepdim) or _sums_for_a_factor(CSR):
         return False
     pointers, indices, values = arrays = compressed_arrays(a)
     is_plain = pointers.dtype is indices.dtype and not (values.is_conj() or values.is_neg())
     return is_plain and a.dtype is not torch.bool and all(x.is_contiguous() for x in arrays)
 
 
+def _refuse_huge_sum(a: Tensor, *args: Any, **options: Any) -> None:
+    if a.requires_grad and args and args[0] and not _stock_sums(a, *args, **options, out=None):
+        refuse_huge_gradient(a)
+
+
+def expanded_gradient(grad: Parts, shape: Sequence[int], *, implicit: bool = False) -> Tensor:
+    """The `expand` in the formula of a sum whose result is sparse: a view of a dense vector."""
+    if running_formula() != "Sum" or not is_vector(grad.shape):
+        raise Unsupported
+    dense = densify(grad).expand(tuple(shape))
+    require_modest_gradient(dense)
+    return dense
+
+
 @operator(
     "sum",
     aten=["sum", "sum.dim_IntList"],
     mode=["sum"],
+    gradient={"expand": expanded_gradient},
+    advice=_refuse_huge_sum,
     left_to_stock=_stock_sums,
     title="`sum`",
 )
@@ -84,10 +113,10 @@ def sum_(
     if input.layout is COO:
         is_sparse = not {*range(len(input.pattern.shape))} <= {*reduced_dims(dim, input.dim())}
     else:
-        is_stocks = (
+        is_sparse = (
             input.layout is CSR and input.is_matrix and keepdim and dim not in (None, (), [])
         )
-        is_sparse = is_stocks and not _sums_for_a_factor()
+    is_sparse = is_sparse and not _sums_for_a_factor(input.layout)
     return _total(input, dim, keepdim, dtype, is_mean=False, is_sparse=is_sparse)
 
 
@@ -123,7 +152,7 @@ def mean(
 ) -> Array:
     dtype = result_dtype(torch.mean, input, dim, dtype=dtype)
     if 0 in input.shape:
-        return densify(input).mean(dim, keepdim, dtype=dtype)
+        return densify(input).mean(reduced_dims(dim, input.dim()), keepdim, dtype=dtype)
     return _total(input, dim, keepdim, dtype, is_mean=True, is_sparse=False)
 
 

@@ -34,17 +34,18 @@ def reduced_dims(dim: Dims, dims: int) -> list[int]:
     return sorted(x % dims for x in named) if named and dims else list(range(dims))
 
 
+def require_modest_gradient(like: Tensor) -> None:
+    if like.numel() * like.itemsize > _LARGE_GRADIENT_BYTES:
+        raise RuntimeError(
+            f"PyTorch's gradient of this reduction is a dense {tuple(like.shape)} tensor. Call it "
+            "in `with torchsparsefix.sparse_mode():` for a sparse one, or detach() the operand."
+        )
+
+
 def refuse_huge_gradient(a: Tensor, *args: Any, **options: Any) -> None:
     """For the reductions whose formula in PyTorch forms a dense gradient."""
-    if (
-        a.requires_grad
-        and torch.is_grad_enabled()
-        and a.numel() * a.itemsize > _LARGE_GRADIENT_BYTES
-    ):
-        raise RuntimeError(
-            f"PyTorch's gradient of this reduction is a dense {tuple(a.shape)} tensor. Call it in "
-            "`with torchsparsefix.sparse_mode():` for a sparse one, or detach() the operand."
-        )
+    if a.requires_grad and torch.is_grad_enabled():
+        require_modest_gradient(a)
 
 
 def compacted(keys: Tensor, size: int) -> tuple[Tensor, Tensor]:

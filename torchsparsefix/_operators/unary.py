@@ -138,8 +138,10 @@ def _power(input: Array, exponent: Any) -> Array:
 
 for _name in ("asin", "asinh", "atan", "atanh"):
     unary(_name, is_in_stock=True, aliases=[f"arc{_name[1:]}"])
-for _name in ("expm1", "log1p", "sgn", "sin", "sinh", "sqrt", "tan", "isinf", "isnan"):
-    unary(_name, is_in_stock=True, **({"out": []} if _name.startswith("is") else {}))
+for _name in ("expm1", "log1p", "sgn", "sin", "sinh", "sqrt", "tan"):
+    unary(_name, is_in_stock=True)
+for _name in ("isinf", "isnan"):
+    unary(_name, is_in_stock=True, out=[])
 for _name in ("ceil", "erf", "erfinv", "floor", "frac", "sign", "trunc"):
     unary(_name, is_in_stock=True, refuses="complex")
 for _name in ("signbit", "isposinf", "isneginf"):
