@@ -26,7 +26,7 @@ def _stock_divides(a: Any, b: Any, *, rounding_mode: Any = None, out: Tensor | N
     is_number = not isinstance(b, Tensor) or (b.dim() == 0 and not is_sparse(b))
     if not (is_sparse(a) and a.layout is COO and is_number and (out is None or is_sparse(out))):
         return False
-    if rounding_mode is None and _is_inexact(a):
+    if rounding_mode is None and (_is_inexact(a) or a.dtype in (torch.int32, torch.int64)):
         return out is None or out.layout is COO
     return is_gpu(a) and a.is_coalesced()
 
@@ -65,8 +65,10 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     if not input.shape:  # it promotes as a number does, and its values do not
         input = input.to(divide(densify(input).detach(), _like(other)).dtype)
     parts = enlarged(input, shape)
-    if rounding_mode or not _is_inexact(parts):
+    if rounding_mode:
         parts = summed(parts)
+    elif not _is_inexact(parts):
+        parts = parts.without_repeats()
     divisor = sampled(
         densify(other) if isinstance(other, Parts) and not other.shape else other, parts
     )

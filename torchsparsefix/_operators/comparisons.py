@@ -33,9 +33,9 @@ def _comparison(name: str, symbol: str, *aliases: str) -> None:
     function = getattr(torch.ops.aten, name)
 
     def compare(input: Operand, other: Operand) -> Array:
-        if name == "eq" and running_formula() in _FORMULAS_WITH_TIES:
-            if ties := _ties(input, other) or _ties(other, input):
-                return ties
+        seeks_ties = name == "eq" and running_formula() in _FORMULAS_WITH_TIES
+        if seeks_ties and (ties := _ties(input, other) or _ties(other, input)):
+            return ties
         return pointwise(name, function, input, other)
 
     declare(

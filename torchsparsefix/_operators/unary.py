@@ -19,9 +19,14 @@ _ATEN = torch.ops.aten
 
 
 def _on_entries(function: OnValues) -> Callable[..., Array]:
+    """As in stock, a compressed result has its operand's entries, even the repeated ones."""
+
     def apply(input: Parts, *args: Any, **options: Any) -> Parts:
         parts = summed(input)
-        return parts.with_values(function(parts.values, *args, **options))
+        values = function(parts.values, *args, **options)
+        if parts.layout is COO or parts is input:
+            return parts.with_values(values)
+        return input.with_values(spread(values, *calls.sort(input.pattern)[1:]))
 
     return apply
 
@@ -41,15 +46,19 @@ def _anywhere(name: str, function: OnValues) -> Callable[..., Array]:
 
 def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., bool]:
     """Writes into the values, so that ``grad.data.clamp_()`` reaches ``grad``."""
-    function_ = getattr(_ATEN, f"{name}_", None)
+    function_: Any = getattr(_ATEN, f"{name}_", None)
 
     def into(out: Destination, a: Parts, *args: Any, **options: Any) -> bool:
         if not (isinstance(a, Parts) and out.is_(a)) or any(isinstance(x, Array) for x in args):
             return False
+        if function_ is None:
+            return False
         zero = torch.zeros(1, dtype=a.dtype, device="cpu")
         if may_move and function(zero, *args, **options).any():
             raise zeros_error(name)
-        if function_ is None or overlaps_itself(a.values) or (a.layout is not COO and a.batch):
+        if name == "abs" and a.dtype.is_complex:  # which has ``out=`` but no in-place form
+            return False
+        if overlaps_itself(a.values) or (a.layout is not COO and a.batch):
             return False
         if calls.is_canonical(a.pattern):
             function_(a.values, *args, **options)
