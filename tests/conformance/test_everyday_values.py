@@ -55,6 +55,16 @@ def test_extremes_come_with_their_first_positions(function, form, device):
             assert_equal(got.indices, want.indices)
 
 
+@both_layouts
+@pytest.mark.parametrize("context", [contextlib.nullcontext, sparse_mode])
+def test_none_is_every_dimension_and_no_operand(layout, context):
+    a = EDGES.to_sparse(layout=layout)
+    with context():
+        assert a.sum(dim=None).item() == a.sum(dim=()).item() == 8
+        assert_equal(a.sum(None, keepdim=True), torch.tensor([[8.0]]))
+        assert a not in [None]
+
+
 def test_a_stored_nan_is_the_extreme():
     dense = torch.tensor([[0, torch.nan, 5], [-1, -2, 0]])
     assert_equal(dense.to_sparse_csr().amax(1), dense.amax(1))

@@ -287,8 +287,8 @@ def _with_positions(function):
 
 
 _UNARY = (
-    "ceil deg2rad erf expm1 floor frac isinf isnan isneginf isposinf nan_to_num neg rad2deg sgn "
-    "sign signbit sin sinh square tan tanh trunc exp cos cosh sigmoid logical_not bitwise_not"
+    "ceil deg2rad erf expm1 floor isinf isnan isneginf isposinf nan_to_num neg rad2deg sgn "
+    "sign signbit sin sinh square tan tanh trunc exp cos cosh sigmoid logical_not"
 )
 _REAL_UNARY = "abs angle asinh atan log log2 log10 rsqrt reciprocal"
 # Most samples have an element outside the domain of these.
@@ -303,6 +303,8 @@ ROWS = {
     **{name: [unary(name, dtypes=_REAL)] for name in _REAL_UNARY.split()},
     **{name: [unary(name, dtypes=_REAL, rounds=8)] for name in _PARTIAL.split()},
     **{name: [unary(name, dtypes=FLOATS)] for name in _ACTIVATIONS.split()},
+    "frac": [unary("frac", dtypes=FLOATS)],
+    "bitwise_not": [unary("bitwise_not", dtypes=DTYPES[:6])],
     "round": [unary("round", dtypes=FLOATS, options=[{}, {"decimals": -1}], rounds=3)],
     "hardtanh": [unary("hardtanh", (-1, 2), (1, 2), dtypes=FLOATS)],
     "clamp": [unary("clamp", (-1,), (0, 2), (1,), dtypes=DTYPES[2:10], bounds=-1)],

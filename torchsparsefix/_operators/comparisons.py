@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._dispatch.promotion import Array, Operand
 from .._dispatch.record import declare, operator
-from .._layouts.parts import Parts
+from .._layouts.parts import Parts, Unsupported
 from .._torch.state import running_formula
 from .conversion import eliminate_zeros
 from .pointwise import OnValues, as_dense, is_vector, on_entries, pointwise, result_shape
@@ -33,6 +33,8 @@ def _comparison(name: str, symbol: str, *aliases: str) -> None:
     function = getattr(torch.ops.aten, name)
 
     def compare(input: Operand, other: Operand) -> Array:
+        if not isinstance(other, Operand):  # as in ``a == None``
+            raise Unsupported
         seeks_ties = name == "eq" and running_formula() in _FORMULAS_WITH_TIES
         if seeks_ties and (ties := _ties(input, other) or _ties(other, input)):
             return ties

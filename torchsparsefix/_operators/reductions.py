@@ -65,16 +65,16 @@ def _sums_for_a_factor(layout: torch.layout) -> bool:
     return not torch.is_grad_enabled() and running_formula() in formulas
 
 
-def _stock_sums(
-    a: Tensor, dim: Any = None, keepdim: bool = False, *, dtype: Any = None, out: None
-) -> bool:
+def _stock_sums(a: Tensor, *how: Any, dtype: Any = None, out: None) -> bool:
+    """`how` is `dim` and `keepdim`, for the overload that has them."""
+    dim, keepdim = how[0] if how else None, any(how[1:])
     if a.layout is COO and dim:
         return a.dim() > 0 and not _sums_for_a_factor(COO)
     is_linear = a.dtype is torch.int64 or _is_inexact(a.dtype)
     if not ((is_linear and dtype in (None, a.dtype)) or (is_gpu(a) and a.layout is not COO)):
-        return a.layout is COO and a.is_coalesced() and dim is None and not keepdim
+        return a.layout is COO and a.is_coalesced() and not how
     if not dim:
-        return dim is None and not keepdim
+        return not how
     if not (a.layout is CSR and a.dim() == 2 and keepdim) or _sums_for_a_factor(CSR):
         return False
     pointers, indices, values = arrays = compressed_arrays(a)
