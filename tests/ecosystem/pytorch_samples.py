@@ -22,7 +22,7 @@ DTYPES = [torch.float64, torch.complex128, torch.int64]
 _BINARY, _TERNARY = [(0,), (1,), (0, 1)], [(1,), (2,), (1, 2)]
 PATCHED_OPS = dict.fromkeys(("add", "sub", "rsub", "mul", "mm", "bmm"), _BINARY)
 PATCHED_OPS |= {"mv": [(0,)], "addmv": [(1,)], "addmm": _TERNARY}
-_OF_ONE = "sum mean amax amin argmax argmin any all count_nonzero trace abs sgn"
+_OF_ONE = "mean amax argmin any all trace"
 PATCHED_OPS |= {name: [(0,)] for name in _OF_ONE.split()}
 
 

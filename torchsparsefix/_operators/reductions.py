@@ -113,9 +113,7 @@ def sum_(
     if input.layout is COO:
         is_sparse = not {*range(len(input.pattern.shape))} <= {*reduced_dims(dim, input.dim())}
     else:
-        is_sparse = (
-            input.layout is CSR and input.is_matrix and keepdim and dim not in (None, (), [])
-        )
+        is_sparse = input.layout is CSR and input.is_matrix and keepdim and dim is not None
     is_sparse = is_sparse and not _sums_for_a_factor(input.layout)
     return _total(input, dim, keepdim, dtype, is_mean=False, is_sparse=is_sparse)
 
@@ -177,7 +175,7 @@ def count_nonzero(input: Parts, dim: Dims = None) -> Array:
 
 def _truth(function: Any, a: Parts, dim: Dims, keepdim: bool) -> Array:
     dtype = result_dtype(function, a, dim=dim)
-    if dim in ((), []) and a.shape:  # which names no dimension here
+    if dim in ((), []):  # which names no dimension here
         a = a.without_repeats()
         return a.with_values(a.values.bool().to(dtype, copy=True))
     if 0 in a.shape:
