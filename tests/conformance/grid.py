@@ -9,6 +9,7 @@ from torchsparsefix._dispatch.record import OPERATORS
 from ..samples import COO, FORMS, PLAIN_FORMS, seeded
 from . import cases
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
+from .indexing_rows import INDEXING_ROWS
 from .spellings import Spelling, spellings
 
 _COO, _CSR, _CSC, _BSR, _BSC = PLAIN_FORMS
@@ -74,6 +75,7 @@ ROWS = {
     "reflected_matmul": [cases.products(BATCH_SHAPES[4:5] + _MATRIX, swap=True)],
     "linear": [cases.linear_layers],
     "sddmm": [cases.sampled_products],
+    **INDEXING_ROWS,
 }
 
 

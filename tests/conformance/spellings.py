@@ -16,6 +16,10 @@ class Spelling(NamedTuple):
     accepts: Callable = lambda args, options: True
 
 
+# By operator: makes a spelling take its row's cases, or returns None to leave it out.
+ADAPTERS = {}
+
+
 def _overload(namespace, name):
     base, _, suffix = name.partition(".")
     return getattr(getattr(namespace, base), suffix or "default")
@@ -69,4 +73,4 @@ def spellings(operator):
     found += [_by_schema(torch.ops.sparsefix, name, "direct") for name in names]
     if operator.name in ops.__all__:
         found.append(Spelling(f"ops.{operator.name}", "direct", getattr(ops, operator.name)))
-    return found
+    return list(filter(None, map(ADAPTERS.get(operator.name, lambda x: x), found)))

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
 import torch
@@ -11,11 +11,15 @@ from torch.overrides import TorchFunctionMode
 
 from .._layouts.parts import is_sparse
 from .._torch.state import hide_from_compiler
+from . import views
 from .gate import Entry, Gate
 from .promotion import Number, coefficient, from_numpy
 from .record import OPERATORS
 
-_Argument = Tensor | Number | torch.dtype | None
+_Argument = Tensor | Number | str | torch.dtype | torch.memory_format | None
+
+# Functions that have the name of a record, and other defaults.
+_NAMESAKES = (torch.linalg.diagonal,)
 
 _SPELLINGS: dict[Callable[..., Any], tuple[Gate, inspect.Signature]] = {}
 
@@ -33,8 +37,19 @@ def register() -> None:
             gate = Gate(operator, Entry.MODE, operator.name, [x.name for x in given])
             for owner in (torch, Tensor, torch.nn.functional, torch.linalg):
                 for name in operator.mode:
-                    if hasattr(owner, name):
-                        _SPELLINGS[getattr(owner, name)] = gate, inspect.Signature(given)
+                    func = getattr(owner, name, None)
+                    if inspect.isdatadescriptor(func):  # a property, such as `Tensor.T`
+                        func = func.__get__  # type: ignore[union-attr]
+                    if callable(func) and func not in _NAMESAKES:
+                        _SPELLINGS[func] = gate, inspect.Signature(given)
+
+
+def _leaves(values: Iterable[Any]) -> Iterator[Any]:
+    for value in values:
+        if isinstance(value, list | tuple):
+            yield from _leaves(value)
+        else:
+            yield value
 
 
 class _SparseMode(TorchFunctionMode):
@@ -42,7 +57,7 @@ class _SparseMode(TorchFunctionMode):
         self, func: Any, types: Any, args: Any = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if func in _SPELLINGS and any(is_sparse(x) for x in (*args, *kwargs.values())):
+        if func in _SPELLINGS and any(map(is_sparse, _leaves((*args, *kwargs.values())))):
             return _enter(func, args, kwargs)
         return func(*args, **kwargs)
 
@@ -59,9 +74,13 @@ def _enter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         bound = signature.bind(*map(from_numpy, args), **options)
     except TypeError:  # `out=`, or a legacy signature
         return func(*args, **kwargs)
-    if not all(isinstance(x, _Argument) for x in bound.arguments.values()):
+    is_key = func is Tensor.__getitem__  # which takes slices, arrays and more
+    if not (is_key or all(isinstance(x, _Argument) for x in _leaves(bound.arguments.values()))):
         return func(*args, **kwargs)
-    return gate.enter(lambda *_, **__: func(*args, **kwargs), bound.args, bound.kwargs)
+    enter: views.Enter = gate.enter
+    if gate.operator.stock_first or gate.operator.view:
+        enter = views.sharing_with_stock(gate.operator, enter)
+    return enter(lambda *_, **__: func(*args, **kwargs), bound.args, bound.kwargs)
 
 
 @contextlib.contextmanager
@@ -69,7 +88,9 @@ def sparse_mode() -> Iterator[None]:
     """Gives PyTorch's own calls our gradients, in this thread. Also a decorator.
 
     That gives ``+``, ``-``, ``*``, ``@``, `to_dense`, `matmul`, `mm`, `mv`, `bmm`, `addmm`, `addmv`
-    and `F.linear` sparse gradients in every layout, and batch broadcasting.
+    and `F.linear` sparse gradients in every layout, and batch broadcasting. Indexing, joining and
+    changes of shape get such gradients too, and `reshape`, `flatten`, `contiguous` and `einsum`
+    work only here.
 
     >>> weight = torch.eye(2).to_sparse_csr().requires_grad_()
     >>> with torchsparsefix.sparse_mode():

@@ -6,8 +6,9 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
-from .._torch.library import Library, Stock, parameters
+from .._torch.library import Library, Stock, in_place_operators, parameters
 from .._torch.state import hide_from_compiler
+from . import views
 from .gate import Entry, Gate
 from .record import AUTOGRAD_KEYS, OPERATORS, SPARSE_KEYS, Function, Operator
 
@@ -21,12 +22,42 @@ class Override(NamedTuple):
 # Overrides of operators that take no sparse operand through the gate, such as collectives.
 OTHERS: list[Override] = []
 
+
+class Shim(NamedTuple):
+    """Replaces a Python function that fails on sparse tensors before any kernel runs."""
+
+    owner: Any  # a class or a dict
+    name: Any
+    function: Callable[[Function], Function]  # makes ours from the one that it replaces
+
+    def get(self) -> Any:
+        return (self.owner if isinstance(self.owner, dict) else vars(self.owner))[self.name]
+
+    def set(self, function: Function) -> None:
+        if isinstance(self.owner, dict):
+            self.owner[self.name] = function
+        else:
+            setattr(self.owner, self.name, function)
+
+
+SHIMS: list[Shim] = []
+
+# These change a tensor's outline and not its elements, or are steps of our own writes.
+_UNGUARDED = ("aten::_", "aten::resize", "aten::sparse_resize", "aten::copy_sparse")
+
 _lock = threading.RLock()
 _installed: list[Library] = []
+_replaced: list[tuple[Shim, Function, Function]] = []  # each with stock's function and ours
 
 
 def _kernel(gate: Gate, stock: Stock) -> Function:
-    enter, boxed = gate.enter, stock.boxed
+    enter: views.Enter = gate.enter
+    operator, boxed = gate.operator, stock.boxed
+    if gate.function is operator.function and (operator.stock_first or operator.view):
+        enter = views.sharing_with_stock(operator, enter)
+        enter = views.outside_inference_mode(enter) if operator.view else enter
+    if gate.writes:
+        enter = views.refusing_slices(enter, gate.writes)
 
     @hide_from_compiler
     def below_autograd(*args: Any, **options: Any) -> Any:
@@ -37,6 +68,17 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
         return enter(functools.partial(boxed, keys), args, options)
 
     return for_autograd if stock.key in AUTOGRAD_KEYS else below_autograd
+
+
+def _guard(stock: Stock) -> Function:
+    """Stock's in-place kernel, which must not be given a slice."""
+
+    @hide_from_compiler
+    def guarded(*args: Any, **options: Any) -> Any:
+        views.require_writable(args[0])
+        return stock(*args, **options)
+
+    return guarded
 
 
 def _override(operator: Operator, name: str, key: str, **how: Any) -> Override:
@@ -55,6 +97,10 @@ def table() -> list[Override]:
             found += [_override(op, n, key, writes=writes) for n in names for key in op.keys]
         for name, function in op.gradient.items():
             found += [_override(op, name, key, function=function) for key in SPARSE_KEYS]
+    taken = {(entry.name, entry.key) for entry in found}
+    for key in SPARSE_KEYS:
+        names = [name for name in in_place_operators(key) if not name.startswith(_UNGUARDED)]
+        found += [Override(name, key, _guard) for name in names if (name, key) not in taken]
     return found
 
 
@@ -74,6 +120,10 @@ def patch() -> None:
         for (name, key, _), kernel in zip(table(), kernels, strict=True):
             library = libraries[name.split("::")[0]]
             library.register(name, key, kernel, with_keys=key in AUTOGRAD_KEYS)
+        for shim in SHIMS:
+            stock = shim.get()
+            _replaced.append((shim, stock, ours := shim.function(stock)))
+            shim.set(ours)
 
 
 def unpatch() -> None:
@@ -81,6 +131,10 @@ def unpatch() -> None:
     with _lock:
         while _installed:
             _installed.pop().close()
+        while _replaced:
+            shim, stock, ours = _replaced.pop()
+            if shim.get() is ours:  # or else the program has put its own function there
+                shim.set(stock)
 
 
 def is_patched() -> bool:

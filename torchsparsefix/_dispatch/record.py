@@ -57,6 +57,11 @@ class Operator:
     masks: int = 0
     # Whether it makes a sparse tensor from dense ones, and so has no sparse operand.
     creates: bool = False
+    # Takes the call's own arguments, and says whether stock is right if it runs at all, on any
+    # device. `function` then serves only what stock refuses.
+    stock_first: Callable[..., bool] | None = None
+    # Says from the same arguments whether dense PyTorch's result is a view of the first.
+    view: Callable[..., bool] | None = None
 
     # The name that the GPU's table of routes knows it by, if not its own.
     family: str = ""

@@ -25,6 +25,8 @@ OVERLAP = (
 _ADD_OUT = {
     device: Stock("aten::add.out", f"SparseCsr{device.upper()}") for device in ("cpu", "cuda")
 }
+# Ours would run Python between the steps of a write.
+_COPY = {device: Stock("aten::copy_", f"SparseCsr{device.upper()}") for device in ("cpu", "cuda")}
 
 
 def uninterrupted(*steps: Step) -> None:
@@ -128,11 +130,11 @@ def pattern_steps(
             _require_room(before, after)
     spread = map(_spreads, old, new)
     if is_empty or (is_unsorted and is_shared[1]) or any(map(bool.__and__, spread, is_shared)):
-        stock = _ADD_OUT[out.device.type]
+        stock, copy = _ADD_OUT[out.device.type], _COPY[out.device.type]
         own = result.clone()
         return [
             step(stock.boxed, stock.keys, own, own, alpha=0, out=out),
-            step(out.copy_, result),
+            step(copy.boxed, copy.keys, out, result),
         ]
     targets = list(map(_resized, old, new))
     copies = [step(target.copy_, array) for target, array in zip(targets, new, strict=True)]

@@ -11,6 +11,7 @@ from .version import MissingName, find
 
 _open, _get_schema = find("_C._dispatch_library"), find("_C._get_schema")
 _has_kernel = find("_C._dispatch_has_computed_kernel_for_dispatch_key")
+_registered = find("_C._dispatch_get_registrations_for_dispatch_key")
 _Key, _KeySet = find("_C.DispatchKey"), find("_C.DispatchKeySet")
 for _method in ("define", "impl", "reset"):
     find(f"_C._DispatchModule.{_method}")
@@ -61,6 +62,12 @@ def parameters(name: str) -> list[Parameter]:
         Parameter(x.name, str(x.type) in ("Tensor", "Optional[Tensor]"), x.default_value)
         for x in schema.arguments
     ]
+
+
+def in_place_operators(key: str) -> list[str]:
+    """The ATen operators with a kernel of their own under `key` that write to their `self`."""
+    names = (name for name in _registered(key) if name.startswith("aten::"))
+    return sorted(name for name in names if name.partition(".")[0].endswith("_"))
 
 
 def overload(name: str) -> Any:

@@ -29,6 +29,8 @@ _TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY
 _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
 _is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
 _graph_task = find("_C._current_graph_task_id")
+_node = find("_C._current_autograd_node")
+find("autograd.graph.Node._sequence_nr")
 _set_strategy, _Strategy, _SKIP = (
     find(f"_C._dynamo.eval_frame.{name}")
     for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
@@ -54,6 +56,12 @@ def is_tracked(tensor: Tensor) -> bool:
 
 def is_in_backward() -> bool:
     return bool(_graph_task() >= 0)
+
+
+def running_node() -> int | None:
+    """The number of the autograd node whose backward pass this thread is in."""
+    node = _node()
+    return None if node is None else node._sequence_nr()
 
 
 def is_in_forward_mode() -> bool:

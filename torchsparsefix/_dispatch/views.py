@@ -1,0 +1,105 @@
+"""Calls that stock serves in part, and results that dense PyTorch would make views.
+
+A slice of a sparse tensor has arrays of its own, so a write to it could not reach the tensor that
+it was cut from. Its values are remembered here, and every write to a tensor on them is refused.
+A dense one, such as a diagonal, is protected only from the calls that have a sparse operand.
+"""
+
+import weakref
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._layouts.parts import COO, SPARSE
+from .._layouts.tensors import compressed_arrays
+from .._torch.arrays import coo_values
+from .._torch.state import dispatches_in_python, is_symbolic, running_node, without_autograd
+from .record import Function, Operator
+
+# enter(stock, arguments, options), as `Gate.enter`.
+Enter = Callable[[Function, Sequence[Any], dict[str, Any]], Any]
+
+# The values of slices. One that a derivative formula takes is a slice only until that formula
+# returns it as a gradient, so each has the number of the autograd node that made it, if any.
+_copies: "weakref.WeakKeyDictionary[torch.UntypedStorage, int | None]" = weakref.WeakKeyDictionary()
+
+
+def _storage(tensor: Tensor) -> torch.UntypedStorage:
+    if tensor.layout in SPARSE:
+        tensor = coo_values(tensor) if tensor.layout is COO else compressed_arrays(tensor)[2]
+    return tensor.untyped_storage()
+
+
+def _has_values(tensor: Any) -> bool:
+    is_plain = isinstance(tensor, Tensor) and not (dispatches_in_python(tensor) or is_symbolic())
+    return is_plain and (tensor.layout in SPARSE or tensor.layout is torch.strided)
+
+
+def _is_copy(tensor: Any) -> bool:
+    if not (_copies and _has_values(tensor)):
+        return False
+    node = _copies.get(_storage(tensor), -1)
+    return node is None or (node >= 0 and node == running_node())
+
+
+def _remember(result: Any, source: Tensor) -> None:
+    for tensor in result if isinstance(result, list | tuple) else (result,):
+        if _has_values(tensor) and _has_values(source) and _storage(tensor) is not _storage(source):
+            _copies[_storage(tensor)] = running_node()
+
+
+def require_writable(tensor: Any) -> None:
+    if _is_copy(tensor):
+        raise RuntimeError(
+            "the destination is a slice or a reshaped form of a sparse tensor, and a write to it "
+            "would not reach that tensor; clone() it first, or use the call that is not in place"
+        )
+
+
+def refusing_slices(enter: Enter, writes: str) -> Enter:
+    """`enter`, for a call that writes to its first argument ("self") or to "out"."""
+
+    def checked(stock: Function, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if _copies:
+            require_writable(args[0] if writes == "self" else options["out"])
+        return enter(stock, args, options)
+
+    return checked
+
+
+def sharing_with_stock(operator: Operator, enter: Enter) -> Enter:
+    """`enter`, after the record's `stock_first`, and with its `view` results remembered."""
+    stock_first, view = operator.stock_first, operator.view
+
+    def serve(stock: Function, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if stock_first and stock_first(*args, **options):
+            try:
+                result = stock(*args, **options)
+            except (torch.OutOfMemoryError, torch.AcceleratorError):
+                raise
+            except RuntimeError:  # what stock lacks, it refuses before any write
+                pass
+            else:
+                if view and _is_copy(args[0]) and view(*args, **options):
+                    _remember(result, args[0])
+                return result
+        result = enter(stock, args, options)
+        if view and view(*args, **options):
+            _remember(result, args[0])
+        return result
+
+    return serve
+
+
+def outside_inference_mode(enter: Enter) -> Enter:
+    """`enter`, for a view. PyTorch cannot tie an inference tensor to a base that is none."""
+
+    def serve(stock: Function, args: Sequence[Any], options: dict[str, Any]) -> Any:
+        if not torch.is_inference_mode_enabled() or args[0].is_inference():
+            return enter(stock, args, options)
+        with torch.inference_mode(False), torch.no_grad(), without_autograd():
+            return enter(stock, args, options)
+
+    return serve
