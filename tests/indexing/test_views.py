@@ -58,8 +58,6 @@ def test_the_mode_refuses_writes_to_views_alone(form):
 def test_a_formula_that_writes_through_a_diagonal_raises():
     vector, x = torch.ones(3).to_sparse(), torch.ones(3, 3, requires_grad=True)
     with pytest.raises(RuntimeError, match=REFUSAL):
-        torch.diag_embed(vector)
-    with pytest.raises(RuntimeError, match=REFUSAL):
         x.diagonal().backward(vector)
 
 

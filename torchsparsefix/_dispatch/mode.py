@@ -27,7 +27,7 @@ _SPELLINGS: dict[Callable[..., Any], tuple[Gate, inspect.Signature]] = {}
 def register() -> None:
     """Makes the mode's routes from the registry. Functions have PyTorch's parameter names."""
     for operator in OPERATORS.values():
-        if operator.mode and operator.function:
+        if (operator.mode or operator.sparse_mode) and operator.function:
             signature = inspect.signature(operator.function)
             given = [
                 x
@@ -42,6 +42,8 @@ def register() -> None:
                         func = func.__get__  # type: ignore[union-attr]
                     if callable(func) and func not in _NAMESAKES:
                         _SPELLINGS[func] = gate, inspect.Signature(given)
+            for name in operator.sparse_mode:
+                _SPELLINGS[getattr(torch.sparse, name)] = gate, inspect.Signature(given)
 
 
 def _leaves(values: Iterable[Any]) -> Iterator[Any]:
@@ -75,7 +77,8 @@ def _enter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     except TypeError:  # `out=`, or a legacy signature
         return func(*args, **kwargs)
     is_key = func is Tensor.__getitem__  # which takes slices, arrays and more
-    if not (is_key or all(isinstance(x, _Argument) for x in _leaves(bound.arguments.values()))):
+    is_plain = is_key or all(isinstance(x, _Argument) for x in _leaves(bound.arguments.values()))
+    if not is_plain or "out" in options or "inplace" in options:
         return func(*args, **kwargs)
     enter: views.Enter = gate.enter
     if gate.operator.stock_first or gate.operator.view:
