@@ -175,3 +175,16 @@ def test_gcn_wants_all_three_files_or_none(capsys):
     with pytest.raises(SystemExit):
         gcn.main(["--graph", "graph.mtx"])
     assert "--graph, --features and --labels go together" in capsys.readouterr().err
+
+
+def test_minibatches_learns_from_the_neighbours(run):
+    output = run("minibatches.py")
+    assert numbers("own features: ", output)[0] < 0.7 and numbers("neighbours: ", output)[0] > 0.9
+
+
+def test_graph_algorithms_describes_the_wheel(run):
+    assert run("graph_algorithms.py").splitlines() == [
+        "highest rank: node 0",
+        "hops from node 1: [1, 0, 1, 2, 2, 2, 1, -1]",
+        "triangles: 6",
+    ]

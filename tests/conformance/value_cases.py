@@ -310,7 +310,10 @@ ROWS = {
     "pow": [unary("pow", (2,), (3,), (0,), dtypes=DTYPES[1:], bounds=1)],
     "cast": [_casts],
     "dropout": [_undropped],
-    **{x: [binary(getattr(torch, x), _REAL, [0, 1, -1], 6)] for x in ["gt", "ge", "lt", "le", "eq", "ne"]},
+    **{
+        x: [binary(getattr(torch, x), _REAL, [0, 1, -1], 6)]
+        for x in ["gt", "ge", "lt", "le", "eq", "ne"]
+    },
     **{
         f"{kind}_{word}": [
             binary(

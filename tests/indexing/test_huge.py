@@ -33,7 +33,7 @@ def _run_every_call():
         for name, call in CALLS.items():
             print(a.layout, name, flush=True)
             with sparse_mode():
-                _backward(call(a.clone().requires_grad_()))
+                _backward(call(a.clone().requires_grad_()) * 2)
             if name in PLAIN:
                 call(a)
             if name in PLAIN and name != "diagonal" and a.layout is not torch.sparse_bsc:

@@ -233,6 +233,26 @@ TRAINING = [
     do("{learnt}.data.add_({learnt}.grad, alpha={k})", weight=2),
 ]
 
+# Stock lacks slices and index tensors, so a program cannot hold them. These are the calls that it
+# has, and that now pass through our kernels. A matrix stays 4 x 4, as the other lines need.
+INDEXING = [
+    let("{a}[1].to_dense()", "masked({a})[1].clone()", "{a}[1].clone()"),
+    let("{a}[:, 2].to_dense()", "masked({a})[:, 2].clone()", "{a}[:, 2].clone()"),
+    let("{a}[1, 2].clone()"),
+    let("{a}.index_select({dim}, torch.tensor([2, 0, 2, 3]))", weight=2),
+    let("{a}.T", "{a}.T", "{a}.T.clone()"),
+    let("{a}.mT", "{a}.mT", "{a}.mT.clone()"),
+    let("{a}.permute(0, 1)", *_VIEW_OR_COPY),
+    let("{a}.unsqueeze({dim}).select({dim}, 0)", *_VIEW_OR_COPY),
+    let("torch.cat([{a}, {b}], {dim}).index_select({dim}, torch.tensor([1, 7, 4, 1]))"),
+    let("torch.stack([{a}, {b}])[1]"),
+    let("torch.stack({a}.unbind({dim}))"),
+    let("copy.deepcopy(torch.nn.Parameter({t}.detach()))", weight=0.5),
+    do("{a}.data = {b}.detach().clone()"),
+    do("{a}.data = {a}.data.clone()", weight=0.5),
+    do("{a}.data *= {k}", weight=0.5),
+]
+
 STEPS = ELEMENTWISE + PRODUCTS + CONVERSIONS + VIEWS + ARRAYS + UPDATES + AUTOGRAD
-STEPS += BACKWARD + TRAINING
+STEPS += BACKWARD + TRAINING + INDEXING
 AFTER_BACKWARD = BACKWARD + TRAINING + [step for step in AUTOGRAD if "{learnt}" in step.code]

@@ -64,7 +64,7 @@ class Operator:
     # Whether it makes a sparse tensor from dense ones, and so has no sparse operand.
     creates: bool = False
     # Takes the call's own arguments, and says whether stock is right if it runs at all, on any
-    # device. `function` then serves only what stock refuses.
+    # device. Unlike `left_to_stock`, `function` then serves what stock refuses, in the mode too.
     stock_first: Callable[..., bool] | None = None
     # Says from the same arguments whether dense PyTorch's result is a view of the first.
     view: Callable[..., bool] | None = None

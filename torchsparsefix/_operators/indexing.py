@@ -2,7 +2,7 @@
 
 import operator as builtin
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 from torch import Tensor
@@ -10,6 +10,7 @@ from torch import Tensor
 from .._dispatch.destinations import Destination
 from .._dispatch.promotion import Array
 from .._dispatch.record import operator
+from .._layouts.dense import densify
 from .._layouts.parts import CSR, Parts, Shape, Unsupported
 from .._layouts.tensors import take_apart
 from .._primitives import calls
@@ -106,10 +107,8 @@ def _as_key(lookup: _Lookup) -> tuple[Any, ...]:
     return tuple(by_dim.get(dim, slice(None)) for dim in range(lookup.dims[-1] + 1))
 
 
-def _store_scattered(zeros: Parts, lookup: _Lookup, grad: Array) -> Parts:
-    """The adjoint of a lookup, into the empty tensor that PyTorch's formula has made for it."""
-    if zeros.count or zeros.source is None:
-        raise Unsupported
+def _scattered(zeros: Parts, lookup: _Lookup, grad: Array) -> Parts:
+    """The adjoint of a lookup, given the empty tensor that PyTorch's formula has made for it."""
     a = grad if isinstance(grad, Parts) else take_apart(grad.to_sparse())
     a = listed(a, a.dim() - 1)
     end = lookup.start + len(lookup.shape)
@@ -117,29 +116,28 @@ def _store_scattered(zeros: Parts, lookup: _Lookup, grad: Array) -> Parts:
     coords = [row for dim, row in enumerate(a.pattern.indices) if not lookup.start <= dim < end]
     for dim, index in zip(lookup.dims, lookup.indices, strict=True):
         coords.insert(dim, index[slots])
-    result = result_of(relabelled(a, coords, zeros.shape), [grad], None)
-    Destination(zeros.source).store(result, [zeros], is_elementwise=True)
-    return zeros
+    like = zeros.format if zeros.layout is CSR else None
+    return result_of(relabelled(a, coords, zeros.shape), [grad], like)
+
+
+def _refuse_assignment(*args: Any) -> NoReturn:
+    raise NotImplementedError(
+        "assignment by index is not supported with a sparse tensor; build the new entries "
+        "with torch.sparse_coo_tensor and add them, or use masked_fill or torch.where"
+    )
 
 
 def _index_gradient(
-    zeros: Array,
-    indices: Sequence[Array | None],
-    grad: Array,
-    accumulate: bool = False,
-    unsafe: bool = False,
+    zeros: Array, indices: Sequence[Array | None], grad: Array, accumulate: bool = False
 ) -> Array:
-    if not (accumulate and is_in_backward()):
-        raise NotImplementedError(
-            "assignment by index is not supported with a sparse tensor; build the new entries "
-            "with torch.sparse_coo_tensor and add them, or use masked_fill or torch.where"
-        )
+    if not (accumulate and is_in_backward()) or (isinstance(zeros, Parts) and zeros.count):
+        _refuse_assignment()
     lookup = _lookup(zeros, indices)
     if isinstance(zeros, Parts):
-        return _store_scattered(zeros, lookup, grad)
-    key: Any = [None if isinstance(x, slice) else x for x in _as_key(lookup)]
-    dense = grad if isinstance(grad, Tensor) else grad.source.to_dense()  # type: ignore[union-attr]
-    return torch.ops.aten.index_put_(zeros, key, dense, True)  # type: ignore[no-any-return]
+        return _scattered(zeros, lookup, grad)
+    key = [None if isinstance(x, slice) else x for x in _as_key(lookup)]
+    dense = densify(grad) if isinstance(grad, Parts) else grad
+    return torch.ops.aten.index_put(zeros, key, dense, True)  # type: ignore[no-any-return]
 
 
 def _elements_at(a: Parts, lookup: _Lookup) -> Tensor:
@@ -152,7 +150,7 @@ def _elements_at(a: Parts, lookup: _Lookup) -> Tensor:
 @operator(
     "index",
     aten=["index.Tensor"],
-    gradient={"_index_put_impl_": _index_gradient},
+    gradient={"index_put": _index_gradient, "_index_put_impl_": _refuse_assignment},
     title="`a[rows]`, `a[mask]`, `a[rows, cols]`",
 )
 def index(input: Array, indices: Sequence[Array | None]) -> Array:
@@ -175,12 +173,17 @@ def index(input: Array, indices: Sequence[Array | None]) -> Array:
     return result_of(reshaped(a, (*before, *shape, *after)), [input], None)
 
 
-def _index_select_gradient(zeros: Array, dim: int, index: Tensor, grad: Array) -> Parts:
-    if not (isinstance(zeros, Parts) and zeros.shape and is_in_backward()):
-        raise Unsupported
-    return _store_scattered(
-        zeros, _lookup(zeros, [*[None] * wrapped(dim, zeros.dim()), index.flatten()]), grad
-    )
+def _index_select_gradient(
+    zeros: Array, dim: int, index: Tensor, grad: Array, *, alpha: Any = 1
+) -> Parts:
+    """PyTorch's formula adds into an empty tensor in place."""
+    is_empty = isinstance(zeros, Parts) and zeros.shape and not zeros.count
+    if not (is_empty and alpha == 1 and is_in_backward()):
+        _refuse_assignment()
+    assert isinstance(zeros, Parts) and zeros.source is not None
+    lookup = _lookup(zeros, [*[None] * wrapped(dim, zeros.dim()), index.flatten()])
+    Destination(zeros.source).store(_scattered(zeros, lookup, grad), [zeros], is_elementwise=True)
+    return zeros
 
 
 @operator(
