@@ -10,7 +10,7 @@ import torchsparsefix  # noqa: F401
 
 
 def pagerank(adjacency: Tensor, damping: float = 0.85, steps: int = 30) -> Tensor:
-    degree = adjacency.sum(1)
+    degree = adjacency.sum(1).to_dense()  # the sums of COO are sparse
     walk = (adjacency / degree.clamp(min=1)[:, None]).T
     rank = torch.full_like(degree, 1 / len(degree))
     for _ in range(steps):

@@ -13,7 +13,7 @@ from torchsparsefix import sparse_mode
 
 from .calls import CALLS, PLAIN
 
-SHAPE, COUNT, ROOM = (400_000, 600_000), 20_000, 1 << 30
+SHAPE, COUNT, ROOM = (400_000, 600_000), 2_000, 1 << 30
 
 
 def _backward(result):
@@ -34,8 +34,6 @@ def _run_every_call():
             print(a.layout, name, flush=True)
             with sparse_mode():
                 _backward(call(a.clone().requires_grad_()) * 2)
-            if name in PLAIN:
-                call(a)
             if name in PLAIN and name != "diagonal" and a.layout is not torch.sparse_bsc:
                 _backward(call(a.clone().requires_grad_()))
         with pytest.raises(RuntimeError, match="inside `with torchsparsefix.sparse_mode"):

@@ -159,7 +159,8 @@ def take_range(a: Parts, dim: int, chosen: range) -> Parts:
     """The slices `chosen` of one dimension, in any layout. The range rises and is in bounds."""
     key = slice(chosen.start, chosen.stop, chosen.step)
     if dim >= sparse_dim(a):
-        return _on_values(a, dim, a.values[(..., key, *[slice(None)] * (a.dim() - 1 - dim))])
+        last = a.values.movedim(dim - a.dim(), -1)
+        return _on_values(a, dim, last[..., key].movedim(-1, dim - a.dim()))
     if _compresses(a, dim):
         return _lines(a, dim, key)
     a = listed(a)

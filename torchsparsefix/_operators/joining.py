@@ -17,7 +17,7 @@ from .entries import inserted, listed, replaced, result_of, sparse_dim, wrapped
 
 
 def _is_stocks(tensors: Sequence[Tensor], *args: Any, **options: Any) -> bool:
-    """Stock joins COO tensors with as many sparse dimensions, and casts their repeats one by one."""
+    """Stock joins COO tensors of one `sparse_dim`, and casts their repeats one by one."""
     dtype = tensors[0].dtype
     is_linear = all(x.dtype is dtype for x in tensors) or all(
         x.dtype.is_floating_point for x in tensors
