@@ -291,7 +291,8 @@ _UNARY = (
     "sign signbit sin sinh square tan tanh trunc exp cos cosh sigmoid logical_not bitwise_not"
 )
 _REAL_UNARY = "abs angle asinh atan log log2 log10 rsqrt reciprocal"
-_PARTIAL = "asin atanh erfinv log1p sqrt"  # most samples have an element outside their domain
+# Most samples have an element outside the domain of these.
+_PARTIAL = "asin atanh erfinv log1p sqrt"
 _ACTIVATIONS = "celu elu gelu hardshrink hardswish leaky_relu mish relu6 selu silu softshrink"
 _MODES = [{}, {}, {"rounding_mode": "floor"}, {"rounding_mode": "trunc"}]
 _ORDERS = [0, 1, 2, 3, -1, torch.inf, -torch.inf]
