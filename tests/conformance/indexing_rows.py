@@ -224,5 +224,4 @@ ADAPTERS.update(
     matrix_transpose=_property("mT"),
     block_diag=_spread,
     squeeze=_by_type_of_dim,
-    diagonal=lambda spelling: None if "linalg" in spelling.name else spelling,
 )

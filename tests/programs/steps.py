@@ -248,7 +248,7 @@ INDEXING = [
     let("torch.stack([{a}, {b}])[1]"),
     let("torch.stack({a}.unbind({dim}))"),
     let("copy.deepcopy(torch.nn.Parameter({t}.detach()))", weight=0.5),
-    do("{a}.data = {b}.detach().clone()"),
+    do("{a}.data = {b}.detach().to_sparse().clone()", "{a}.data = {b}.detach().clone()"),
     do("{a}.data = {a}.data.clone()", weight=0.5),
     do("{a}.data *= {k}", weight=0.5),
 ]

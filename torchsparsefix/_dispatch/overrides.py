@@ -56,8 +56,6 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
     if gate.function is operator.function and (operator.stock_first or operator.view):
         enter = views.sharing_with_stock(operator, enter)
         enter = views.outside_inference_mode(enter) if operator.view else enter
-    if gate.writes:
-        enter = views.refusing_slices(enter, gate.writes)
 
     @hide_from_compiler
     def below_autograd(*args: Any, **options: Any) -> Any:
@@ -68,17 +66,6 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
         return enter(functools.partial(boxed, keys), args, options)
 
     return for_autograd if stock.key in AUTOGRAD_KEYS else below_autograd
-
-
-def _guard(stock: Stock) -> Function:
-    """Stock's in-place kernel, which must not be given a slice."""
-
-    @hide_from_compiler
-    def guarded(*args: Any, **options: Any) -> Any:
-        views.require_writable(args[0])
-        return stock(*args, **options)
-
-    return guarded
 
 
 def _override(operator: Operator, name: str, key: str, **how: Any) -> Override:
@@ -94,14 +81,34 @@ def table() -> list[Override]:
     found = list(OTHERS)
     for op in OPERATORS.values():
         for names, writes in ((op.aten, None), (op.in_place, "self"), (op.out, "out")):
-            found += [_override(op, n, key, writes=writes) for n in names for key in op.keys]
+            entries = [_override(op, n, key, writes=writes) for n in names for key in op.keys]
+            found += [_guarded(entry, writes) for entry in entries]
         for name, function in op.gradient.items():
             found += [_override(op, name, key, function=function) for key in SPARSE_KEYS]
     taken = {(entry.name, entry.key) for entry in found}
     for key in SPARSE_KEYS:
         names = [name for name in in_place_operators(key) if not name.startswith(_UNGUARDED)]
-        found += [Override(name, key, _guard) for name in names if (name, key) not in taken]
+        stocks = [Override(x, key, lambda stock: stock) for x in names if (x, key) not in taken]
+        found += [_guarded(entry, "self") for entry in stocks]
     return found
+
+
+def _guarded(entry: Override, writes: str | None) -> Override:
+    """Refuses a write to a slice ahead of the kernel, whichever path that would take."""
+    position = int(entry.key in AUTOGRAD_KEYS)
+
+    def make(stock: Stock) -> Function:
+        kernel = entry.kernel(stock)
+
+        @hide_from_compiler
+        def guarded(*args: Any, **options: Any) -> Any:
+            if views.COPIES:
+                views.require_writable(args[position] if writes == "self" else options.get("out"))
+            return kernel(*args, **options)
+
+        return guarded
+
+    return entry._replace(kernel=make) if writes else entry
 
 
 def patch() -> None:

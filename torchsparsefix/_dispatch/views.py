@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from .._layouts.parts import COO, SPARSE
-from .._layouts.tensors import compressed_arrays
 from .._torch.arrays import coo_values
 from .._torch.state import dispatches_in_python, is_symbolic, running_node, without_autograd
 from .record import Function, Operator
@@ -23,12 +22,14 @@ Enter = Callable[[Function, Sequence[Any], dict[str, Any]], Any]
 
 # The values of slices. One that a derivative formula takes is a slice only until that formula
 # returns it as a gradient, so each has the number of the autograd node that made it, if any.
-_copies: "weakref.WeakKeyDictionary[torch.UntypedStorage, int | None]" = weakref.WeakKeyDictionary()
+COPIES: "weakref.WeakKeyDictionary[torch.UntypedStorage, int | None]" = weakref.WeakKeyDictionary()
 
 
 def _storage(tensor: Tensor) -> torch.UntypedStorage:
-    if tensor.layout in SPARSE:
-        tensor = coo_values(tensor) if tensor.layout is COO else compressed_arrays(tensor)[2]
+    if tensor.layout is COO:
+        tensor = coo_values(tensor)
+    elif tensor.layout in SPARSE:
+        tensor = (tensor.detach() if tensor.requires_grad else tensor).values()
     return tensor.untyped_storage()
 
 
@@ -38,16 +39,16 @@ def _has_values(tensor: Any) -> bool:
 
 
 def _is_copy(tensor: Any) -> bool:
-    if not (_copies and _has_values(tensor)):
+    if not (COPIES and _has_values(tensor)):
         return False
-    node = _copies.get(_storage(tensor), -1)
+    node = COPIES.get(_storage(tensor), -1)
     return node is None or (node >= 0 and node == running_node())
 
 
 def _remember(result: Any, source: Tensor) -> None:
     for tensor in result if isinstance(result, list | tuple) else (result,):
         if _has_values(tensor) and _has_values(source) and _storage(tensor) is not _storage(source):
-            _copies[_storage(tensor)] = running_node()
+            COPIES[_storage(tensor)] = running_node()
 
 
 def require_writable(tensor: Any) -> None:
@@ -56,17 +57,6 @@ def require_writable(tensor: Any) -> None:
             "the destination is a slice or a reshaped form of a sparse tensor, and a write to it "
             "would not reach that tensor; clone() it first, or use the call that is not in place"
         )
-
-
-def refusing_slices(enter: Enter, writes: str) -> Enter:
-    """`enter`, for a call that writes to its first argument ("self") or to "out"."""
-
-    def checked(stock: Function, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        if _copies:
-            require_writable(args[0] if writes == "self" else options["out"])
-        return enter(stock, args, options)
-
-    return checked
 
 
 def sharing_with_stock(operator: Operator, enter: Enter) -> Enter:
