@@ -6,6 +6,7 @@ import pickle
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 from torch.utils.data import DataLoader, TensorDataset
 from torch.utils.data._utils.collate import default_collate_fn_map
 
@@ -61,6 +62,32 @@ def test_a_module_cast_reaches_the_values(form):
     for tensor in model.double().state_dict().values():
         assert arrays(tensor)[-1].dtype is torch.float64
         assert_equal(tensor, a.dense.double())
+
+
+@pytest.mark.parametrize("product", [torch.mm, torch.sparse.mm])
+def test_a_module_cast_keeps_the_parameter_that_an_optimizer_holds(product):
+    a = _sample(PLAIN_FORMS[1], "full")
+    model = _model(a.tensor)
+    weight = model.tied = model.weight
+    weight.note = "kept"
+    product(weight, torch.ones(6, 1)).sum().backward()
+    grad = weight.grad
+    assert model.float().weight.grad is grad
+    del grad
+    model.double()
+    assert model.weight is model.tied is weight and weight.note == "kept"
+    assert weight.requires_grad and weight.values().dtype is torch.float64
+    assert_equal(weight, a.dense.double())
+    assert_equal(weight.grad, torch.ones(4, 6, dtype=torch.float64))
+
+
+def test_dense_modules_are_cast_as_before_under_fake_and_lazy_tensors():
+    lazy = torch.nn.LazyLinear(2).double()
+    assert lazy(torch.ones(1, 3, dtype=torch.float64)).dtype is torch.float64
+    with FakeTensorMode():
+        x = torch.ones(2)
+        x.data = torch.ones(3)
+    assert x.shape == (3,)
 
 
 @compressed_forms
@@ -129,7 +156,8 @@ def test_a_worker_process_batches_rows():
 def test_unpatch_puts_back_the_very_same_functions():
     def current():
         owners = torch.Tensor, torch.nn.Parameter
-        return *(vars(x)["__deepcopy__"] for x in owners), default_collate_fn_map[torch.Tensor]
+        copiers = (vars(x)["__deepcopy__"] for x in owners)
+        return *copiers, torch.nn.Module._apply, default_collate_fn_map[torch.Tensor]
 
     originals = tuple(function.__wrapped__ for function in current())
     with torchsparsefix.unpatched():

@@ -1,5 +1,7 @@
 """What dense PyTorch makes a view: writes through it, inference mode, and what stays stock's."""
 
+import gc
+
 import numpy as np
 import pytest
 import torch
@@ -7,6 +9,7 @@ import torch.nn.functional as F
 
 import torchsparsefix
 from torchsparsefix import sparse_mode
+from torchsparsefix._dispatch.views import COPIES
 
 from ..samples import PLAIN_FORMS, arrays, assert_equal, seeded, sparse_sample
 from .calls import CALLS, COLS, PLAIN, ROWS
@@ -59,6 +62,16 @@ def test_a_formula_that_writes_through_a_diagonal_raises():
     vector, x = torch.ones(3).to_sparse(), torch.ones(3, 3, requires_grad=True)
     with pytest.raises(RuntimeError, match=REFUSAL):
         x.diagonal().backward(vector)
+
+
+def test_a_slice_is_forgotten_with_its_values():
+    a = _sample(CSR).tensor
+    gc.collect()
+    before = len(COPIES)
+    pieces = a.chunk(2)
+    assert len(COPIES) == before + 2
+    del pieces
+    assert len(COPIES) == before
 
 
 def test_a_write_to_the_transpose_of_csr_arrives():

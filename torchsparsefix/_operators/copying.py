@@ -1,12 +1,13 @@
 """A sparse tensor as part of a model: copied, loaded, cast with its module and batched."""
 
+import contextlib
 import copy
 import functools
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn import Parameter
+from torch.nn import Module, Parameter
 
 from .._dispatch.overrides import OTHERS, SHIMS, Override, Shim
 from .._dispatch.promotion import Array
@@ -16,7 +17,14 @@ from .._layouts.parts import COO, CSR, SPARSE, Parts, Unsupported
 from .._layouts.tensors import compressed_arrays, put_together, take_apart
 from .._torch.arrays import new_compressed
 from .._torch.library import Stock
-from .._torch.modules import COLLATE_FUNCTIONS, SHALLOW_COPY_TEST, drop_cached_attributes
+from .._torch.modules import (
+    COLLATE_FUNCTIONS,
+    MODULE_CAST,
+    SHALLOW_COPY_TEST,
+    drop_cached_attributes,
+    is_compressed,
+    own_parameters,
+)
 from .._torch.state import hide_from_compiler
 from .entries import result_of
 
@@ -72,13 +80,14 @@ def _assignment_takes_arrays() -> bool:
 def _shallow_copy_test(stock: Stock) -> Function:
     """Says that ``a.data = b`` cannot work where it would leave `a` with its old elements.
 
-    The assignment then raises, and a module's cast makes a new `Parameter`.
+    The assignment then raises. A module's cast would make it, and has `_module_cast` instead.
     """
 
     @hide_from_compiler
     def test(*args: Any) -> bool:
         a, b = args[-2:]
-        if a.layout in _COMPRESSED and not (_has_equal_arrays(a, b) or _assignment_takes_arrays()):
+        is_both = is_compressed(a) and is_compressed(b)
+        if is_both and not (_has_equal_arrays(a, b) or _assignment_takes_arrays()):
             return False
         return stock.boxed(stock.keys, a, b)  # type: ignore[no-any-return]
 
@@ -90,6 +99,49 @@ OTHERS += [
     for key in (*AUTOGRAD_KEYS, *SPARSE_KEYS)
     if key not in COO_KEYS
 ]
+
+
+def _cast_parameter(old: Parameter, fn: Function) -> Parameter:
+    """``fn(old)`` with its gradient, in the old object wherever a dense parameter would stay so."""
+    with torch.no_grad():
+        data, grad = fn(old), None if old.grad is None else fn(old.grad)
+    is_alike = is_compressed(data) and old.is_meta == data.is_meta
+    if is_alike and _has_equal_arrays(old, data):
+        if old.grad is not None and grad is not None:
+            old.grad.data = grad
+        return old
+    new = Parameter(data, old.requires_grad)
+    if grad is not None:  # PyTorch lets no dense gradient be assigned to a sparse tensor
+        new.grad = grad if grad.layout is new.layout else grad.to_sparse()
+    if is_alike:
+        new.__dict__.update(old.__dict__)
+        with contextlib.suppress(RuntimeError):  # a graph or a view still uses the old one
+            torch.utils.swap_tensors(old, new)
+            return old
+    return new
+
+
+def _module_cast(stock: Function) -> Function:
+    """Casts a module's compressed parameters, and hides them while stock casts the rest."""
+
+    @functools.wraps(stock)
+    def cast(self: Module, fn: Function, *args: Any, **options: Any) -> Any:
+        own, future = own_parameters(self), torch.__future__
+        names = [name for name, x in own.items() if type(x) is Parameter and is_compressed(x)]
+        if (
+            not names
+            or future.get_overwrite_module_params_on_conversion()
+            or future.get_swap_module_params_on_conversion()
+        ):
+            return stock(self, fn, *args, **options)
+        done = {name: _cast_parameter(own[name], fn) for name in names}
+        try:
+            own.update(dict.fromkeys(names))
+            return stock(self, fn, *args, **options)
+        finally:
+            own.update(done)
+
+    return cast
 
 
 def _tensor_deepcopy(stock: Function) -> Function:
@@ -131,5 +183,6 @@ def _collate(stock: Function) -> Function:
 SHIMS += [
     Shim(Tensor, "__deepcopy__", _tensor_deepcopy),
     Shim(Parameter, "__deepcopy__", _parameter_deepcopy),
+    Shim(Module, MODULE_CAST, _module_cast),
     Shim(COLLATE_FUNCTIONS, Tensor, _collate),
 ]

@@ -1,5 +1,10 @@
 """What PyTorch's modules and loaders use to copy, cast and batch a tensor."""
 
+from typing import Any
+
+from torch import Tensor
+from torch.nn import Module
+
 from .library import parameters
 from .version import find
 
@@ -9,3 +14,21 @@ drop_cached_attributes = find("Tensor._clear_non_serializable_cached_data")
 # Asked before ``a.data = b``, and by a module before it casts a parameter in that way.
 SHALLOW_COPY_TEST = "aten::_has_compatible_shallow_copy_type"
 parameters(SHALLOW_COPY_TEST)
+
+# The method that casts or moves a module's tensors.
+MODULE_CAST = "_apply"
+find(f"nn.Module.{MODULE_CAST}")
+
+_keys_of = find("_C._dispatch_keys")
+_COMPRESSED, _PYTHON = find("_C.DispatchKey.SparseCsr"), find("_C.DispatchKey.Python")
+
+
+def is_compressed(tensor: Tensor) -> bool:
+    """Whether it holds compressed arrays. No subclass's own code runs to answer that."""
+    keys = _keys_of(tensor)
+    return keys.has(_COMPRESSED) and not keys.has(_PYTHON)
+
+
+def own_parameters(module: Module) -> dict[str, Any]:
+    """The module's very dict, in which a value may be None."""
+    return module._parameters
