@@ -7,8 +7,9 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._primitives.backends import switches
-from .._torch.library import Library, Stock, parameters
+from .._torch.library import Library, Stock, in_place_operators, parameters
 from .._torch.state import hide_from_compiler, is_ordinary, without_autograd
+from . import views
 from .gate import Entry, Gate
 from .record import AUTOGRAD_KEYS, OPERATORS, SPARSE_KEYS, Function, Operator
 
@@ -22,12 +23,40 @@ class Override(NamedTuple):
 # Overrides of operators that take no sparse operand through the gate, such as collectives.
 OTHERS: list[Override] = []
 
+
+class Shim(NamedTuple):
+    """Replaces a Python function that fails on sparse tensors before any kernel runs."""
+
+    owner: Any  # a class or a dict
+    name: Any
+    function: Callable[[Function], Function]  # makes ours from the one that it replaces
+
+    def get(self) -> Any:
+        return (self.owner if isinstance(self.owner, dict) else vars(self.owner))[self.name]
+
+    def set(self, function: Function) -> None:
+        if isinstance(self.owner, dict):
+            self.owner[self.name] = function
+        else:
+            setattr(self.owner, self.name, function)
+
+
+SHIMS: list[Shim] = []
+
+# These change a tensor's outline and not its elements, or are steps of our own writes.
+_UNGUARDED = ("aten::_", "aten::resize", "aten::sparse_resize", "aten::copy_sparse")
+
 _lock = threading.RLock()
 _installed: list[Library] = []
+_replaced: list[tuple[Shim, Function, Function]] = []  # each with stock's function and ours
 
 
 def _kernel(gate: Gate, stock: Stock) -> Function:
-    enter, boxed = gate.enter, stock.boxed
+    enter: views.Enter = gate.enter
+    operator, boxed = gate.operator, stock.boxed
+    if gate.function is operator.function and (operator.stock_first or operator.view):
+        enter = views.sharing_with_stock(operator, enter)
+        enter = views.outside_inference_mode(enter) if operator.view else enter
 
     @hide_from_compiler
     def below_autograd(*args: Any, **options: Any) -> Any:
@@ -101,10 +130,34 @@ def table() -> list[Override]:
     found = list(OTHERS)
     for op in OPERATORS.values():
         for names, writes in ((op.aten, None), (op.in_place, "self"), (op.out, "out")):
-            found += [_override(op, n, key, writes=writes) for n in names for key in op.keys]
+            entries = [_override(op, n, key, writes=writes) for n in names for key in op.keys]
+            found += [_guarded(entry, writes) for entry in entries]
         for name, function in op.gradient.items():
             found += [_override(op, name, key, function=function) for key in SPARSE_KEYS]
+    taken = {(entry.name, entry.key) for entry in found}
+    for key in SPARSE_KEYS:
+        names = [name for name in in_place_operators(key) if not name.startswith(_UNGUARDED)]
+        stocks = [Override(x, key, lambda stock: stock) for x in names if (x, key) not in taken]
+        found += [_guarded(entry, "self") for entry in stocks]
     return found
+
+
+def _guarded(entry: Override, writes: str | None) -> Override:
+    """Refuses a write to a slice ahead of the kernel, whichever path that would take."""
+    position = int(entry.key in AUTOGRAD_KEYS)
+
+    def make(stock: Stock) -> Function:
+        kernel = entry.kernel(stock)
+
+        @hide_from_compiler
+        def guarded(*args: Any, **options: Any) -> Any:
+            if views.COPIES:
+                views.require_writable(args[position] if writes == "self" else options.get("out"))
+            return kernel(*args, **options)
+
+        return guarded
+
+    return entry._replace(kernel=make) if writes else entry
 
 
 def patch() -> None:
@@ -123,6 +176,10 @@ def patch() -> None:
         for (name, key, _), kernel in zip(table(), kernels, strict=True):
             library = libraries[name.split("::")[0]]
             library.register(name, key, kernel, with_keys=key in AUTOGRAD_KEYS)
+        for shim in SHIMS:
+            stock = shim.get()
+            _replaced.append((shim, stock, ours := shim.function(stock)))
+            shim.set(ours)
 
 
 def unpatch() -> None:
@@ -130,6 +187,10 @@ def unpatch() -> None:
     with _lock:
         while _installed:
             _installed.pop().close()
+        while _replaced:
+            shim, stock, ours = _replaced.pop()
+            if shim.get() is ours:  # or else the program has put its own function there
+                shim.set(stock)
 
 
 def is_patched() -> bool:

@@ -65,6 +65,11 @@ class Operator:
     masks: int = 0
     # Whether it makes a sparse tensor from dense ones, and so has no sparse operand.
     creates: bool = False
+    # Takes the call's own arguments, and says whether stock is right if it runs at all, on any
+    # device. Unlike `left_to_stock`, `function` then serves what stock refuses, in the mode too.
+    stock_first: Callable[..., bool] | None = None
+    # Says from the same arguments whether dense PyTorch's result is a view of the first.
+    view: Callable[..., bool] | None = None
 
     # The name that the GPU's table of routes knows it by, if not its own.
     family: str = ""

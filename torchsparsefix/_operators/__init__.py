@@ -17,5 +17,8 @@ from . import (  # noqa: F401
     unary,
 )
 
+# isort: split
+from . import copying, einsum, indexing, joining, shape, slicing  # noqa: F401
+
 direct.register()
 mode.register()
