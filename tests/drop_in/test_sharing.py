@@ -190,3 +190,9 @@ def test_a_diagonal_matrix_shares_no_more_than_another(batch, source, target):
     a = diagonal.to_sparse(layout=source)
     a.to_sparse(layout=target).values().zero_()
     assert_stands_for(a, diagonal)
+
+
+def test_an_empty_buffer_fills_through_its_data():
+    buffer = torch.zeros(6, 6).to_sparse()
+    buffer.data.add_(sparse(COO))
+    assert_stands_for(buffer, dense())

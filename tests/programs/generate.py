@@ -61,6 +61,14 @@ def _strided_counts(world):
     return [(x, x._nnz()) for x in tensors if not x.detach().values().is_contiguous()]
 
 
+def _saved_counts(world, line):
+    """Stock's backward pass sees a compressed tensor that `.data` emptied after it was saved."""
+    tensors = [x for x in world.variables.values() if KINDS["g"](x) or KINDS["a"](x)]
+    if ".data" not in line.code or all(x.is_leaf for x in tensors):
+        return []
+    return [(x, x._nnz()) for x in tensors if KINDS["a"](x) and not x.is_sparse]
+
+
 def _agreed_state(dense, stock, line):
     """Runs `line` in both worlds. Returns the state, or the name of the world that departed."""
     try:
@@ -70,13 +78,13 @@ def _agreed_state(dense, stock, line):
         return "dense"
     if not all(max(map(abs, r.elements), default=0) < _LARGEST for r in want.values()):
         return "dense"
-    strided = _strided_counts(stock)
+    fixed = _strided_counts(stock) + _saved_counts(stock, line)
     try:
         stock.run(line)
         got = stock.state()
     except Exception:
         return "stock"
-    if difference(got, want) or any(tensor._nnz() != count for tensor, count in strided):
+    if difference(got, want) or any(tensor._nnz() != count for tensor, count in fixed):
         return "stock"
     if re.search(r"add\((t\d+), \1, out=", line.code):  # here alone it gives `out` new arrays
         return "stock"

@@ -123,11 +123,16 @@ class Destination:
             flag = step(set_coalesced, out, result.is_flagged)
             uninterrupted(step(own.values.copy_, result.values), flag)
             self.release_indices(own.with_entries(result.pattern, own.values))
+        elif not own.count and (own.pattern.shape, own.shape) == (
+            result.pattern.shape,
+            result.shape,
+        ):
+            writes.fill_coo(out, result)
         else:
             writes.replace_coo(out, result)
 
     def _store_compressed(self, result: Parts, own: Parts | None) -> None:
-        out = self.tensor
+        out, is_operand = self.tensor, own is not None
         result = _in_format_of(out, result)
         try:
             own = (own or take_apart(out, True)).validated() if out.shape == result.shape else None
@@ -136,7 +141,7 @@ class Destination:
         values = None if own is None else _in_order_of(own, result, keeps_repeats=self.is_shared[1])
         if values is not None:
             return uninterrupted(*writes.values_steps(out, values))
-        is_unsorted = own is not None and not calls.is_canonical(own.pattern)
+        is_unsorted = is_operand and own is not None and not calls.is_canonical(own.pattern)
         tensor, steps = wrap(result), []
         base = base_of(out)
         if is_sparse(base) and writes.intersect(_first_array(base), _first_array(out)):

@@ -11,7 +11,9 @@ from torch import Tensor
 from .._layouts.parts import Parts
 from .._layouts.tensors import compressed_arrays, put_together, with_own_pattern
 from .._primitives.pattern import packed_copy
+from .._torch.arrays import coo_indices, coo_values, set_coalesced
 from .._torch.library import Stock
+from .._torch.state import without_autograd
 
 step = functools.partial
 Step = functools.partial[Any]
@@ -65,6 +67,20 @@ def replace_coo(out: Tensor, parts: Parts) -> None:
     with torch.inference_mode(out.is_inference()), torch.no_grad():
         parts.pattern.is_fresh = False
         out.data = put_together(with_own_pattern(parts.with_values(packed_copy(parts.values))))
+
+
+def fill_coo(out: Tensor, parts: Parts) -> None:
+    """As in stock, the entries of an empty COO tensor show in its `.data` and its `detach()` too."""
+    with without_autograd():
+        indices, values = coo_indices(out), coo_values(out)
+        if any(x.is_inference() != torch.is_inference_mode_enabled() for x in (indices, values)):
+            return replace_coo(out, parts)
+        new = put_together(with_own_pattern(parts))
+        uninterrupted(
+            step(indices.set_, coo_indices(new)),
+            step(values.set_, coo_values(new)),
+            step(set_coalesced, out, parts.is_flagged),
+        )
 
 
 def _require_writable(arrays: Sequence[Tensor], first: int) -> None:

@@ -85,11 +85,11 @@ _declare_softmax("log_softmax")
 
 
 def _stock_samples(a: Tensor, x: Tensor, y: Tensor, *, out: None, **scalars: Any) -> bool:
-    """Stock has CSR, and its formula has no batches."""
+    """Stock has CSR. Its formula has no batches, and hands `a` a dense gradient unmasked."""
     if not (a.layout is CSR and a.dense_dim() == 0 and a.dtype in BLAS_DTYPES):
         return not is_sparse(a)
     if any(map(is_tracked, (a, x, y))):
-        return x.dim() == 2 and is_gpu(a)
+        return x.dim() == 2 and (is_gpu(a) or is_tracked(a))
     return x.shape[:-2] == y.shape[:-2] and a.shape[:-2] in ((), x.shape[:-2])
 
 

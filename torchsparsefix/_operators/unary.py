@@ -65,7 +65,9 @@ def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., b
         else:
             _, order, offsets = calls.sort(a.pattern)
             sums = function_(calls.segment_sum(a.values, order, offsets), *args, **options)
-            a.values.copy_(spread(sums, order, offsets))
+            each = function_(a.values.clone(), *args, **options)  # stock's way, if it is right
+            is_right = torch.equal(calls.segment_sum(each, order, offsets), sums)
+            a.values.copy_(each if is_right else spread(sums, order, offsets))
         return True
 
     return into
@@ -163,7 +165,14 @@ unary("nan_to_num", left_to_stock=_stock_maps_coo)
 unary("angle")
 
 # Stock gets these linear ones right, or builds them from others.
-unary("neg", (), aliases=["negative", "__neg__"], refuses="bool")
+unary(
+    "neg",
+    (),
+    aliases=["negative", "__neg__"],
+    out=["neg.out"],
+    stock_first=lambda a, *, out=None: out is not None and out.layout is a.layout,
+    refuses="bool",
+)
 for _name in ("deg2rad", "rad2deg", "square", "selu", "celu", "relu6"):
     unary(_name, ())
 
