@@ -123,10 +123,7 @@ class Destination:
             flag = step(set_coalesced, out, result.is_flagged)
             uninterrupted(step(own.values.copy_, result.values), flag)
             self.release_indices(own.with_entries(result.pattern, own.values))
-        elif not own.count and (own.pattern.shape, own.shape) == (
-            result.pattern.shape,
-            result.shape,
-        ):
+        elif not own.count and (own.dense_dim, own.shape) == (result.dense_dim, result.shape):
             writes.fill_coo(out, result)
         else:
             writes.replace_coo(out, result)

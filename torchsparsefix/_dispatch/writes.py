@@ -70,7 +70,7 @@ def replace_coo(out: Tensor, parts: Parts) -> None:
 
 
 def fill_coo(out: Tensor, parts: Parts) -> None:
-    """As in stock, the entries of an empty COO tensor show in its `.data` and its `detach()` too."""
+    """As in stock, what an empty COO tensor gains shows in its `.data` and its `detach()` too."""
     with without_autograd():
         indices, values = coo_indices(out), coo_values(out)
         if any(x.is_inference() != torch.is_inference_mode_enabled() for x in (indices, values)):
