@@ -19,8 +19,10 @@ __all__ = [
     "__version__",
     "compat",
     "is_patched",
+    "nn",
     "ops",
     "patch",
+    "prepare",
     "sparse_mode",
     "unpatch",
     "unpatched",
@@ -33,12 +35,14 @@ try:
     from . import (
         _operators,  # noqa: F401
         compat,
+        nn,
         ops,
     )
     from ._dispatch import overrides as _overrides
     from ._dispatch.mode import sparse_mode
     from ._dispatch.overrides import is_patched, patch, unpatch, unpatched
     from ._distributed import all_reduce as _all_reduce  # noqa: F401
+    from ._prepared import prepare
 
     _overrides.table()
 except _MissingName as _error:
@@ -46,7 +50,7 @@ except _MissingName as _error:
 
     _fault = str(_error)
     _warnings.warn(_fault, stacklevel=2)
-    for _name in ("compat", "ops", "patch", "sparse_mode"):
+    for _name in ("compat", "nn", "ops", "patch", "prepare", "sparse_mode"):
         globals().pop(_name, None)
 else:
     if _os.environ.get("TORCHSPARSEFIX_AUTOPATCH", "1").lower() not in ("0", "false", "no", "off"):

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from .._layouts.parts import is_sparse
+from .._torch.state import is_transforming
 
 _LARGE_GRADIENT_BYTES = 1 << 30
 _warned = threading.Event()
@@ -52,6 +53,6 @@ def with_dense_gradient(result: Tensor) -> Tensor:
     A primitive sees to that itself; the dense calls that may follow one do not.
     """
     node = result.grad_fn
-    if node is None or type(node).__name__.startswith("Sparsefix"):
+    if node is None or type(node).__name__.startswith("Sparsefix") or is_transforming():
         return result
     return StandIn.apply(result, result.detach())  # type: ignore[no-any-return]

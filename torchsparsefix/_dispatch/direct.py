@@ -8,6 +8,7 @@ from torch import Tensor
 from .._primitives.schemas import LIBRARY
 from .._torch.library import parameters
 from .._torch.state import hide_from_compiler
+from .._torch.subclass import Operand
 from .gate import Entry, Gate
 from .record import OPERATORS, Function, Operator
 
@@ -24,6 +25,9 @@ def direct(operator: Operator, names: Sequence[str], title: str | None = None) -
 
     @hide_from_compiler
     def call(*args: Any, **options: Any) -> Any:
+        for x in args:
+            if isinstance(x, Operand):
+                return x._serve(operator.name, *args, **options)
         return gate.enter(call, args, options)
 
     return call

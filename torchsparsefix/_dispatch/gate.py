@@ -216,10 +216,11 @@ class Gate:
         if not state.is_autocasting():
             return self._compute(operands, options, is_tracked, destination)
         if self.autocast:
-            factors = operands[self.operator.masks :]
+            span = slice(self.operator.masks, self.operator.factors_end)
+            factors = operands[span]
             arrays = [x for x in (*factors, *options.values()) if isinstance(x, Array)]
             if dtype := autocast_dtype(arrays, self.autocast(*operands, **options)):
-                operands[self.operator.masks :] = [_cast(x, dtype) for x in factors]
+                operands[span] = [_cast(x, dtype) for x in factors]
                 options = {name: _cast(x, dtype) for name, x in options.items()}
         with state.without_autocast():
             return self._compute(operands, options, is_tracked, destination)

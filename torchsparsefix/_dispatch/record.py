@@ -55,6 +55,8 @@ class Operator:
     unsaved: Sequence[int] = ()
     # How many leading operands give only their pattern, and so take no part in autocast.
     masks: int = 0
+    # Where the operands that take part in autocast end, if a mask follows them.
+    factors_end: int | None = None
     # Whether it makes a sparse tensor from dense ones, and so has no sparse operand.
     creates: bool = False
 

@@ -16,7 +16,7 @@ from .._primitives.backends import is_gpu
 from .._primitives.facts import VALID
 from .._primitives.indexing import unravel
 from .._primitives.pattern import Pattern
-from .._torch.state import is_tracked
+from .._torch.state import is_symbolic, is_tracked
 from .batches import Batches
 
 # Entries are few when the dense side has this many rows for each, and more than a small cache.
@@ -26,6 +26,8 @@ _SMALL_ELEMENTS = 1 << 14
 
 def is_few(a: Parts, rows: int, width: int) -> bool:
     """Whether the entries of `a` leave most of a dense matrix of this size untouched."""
+    if a.pattern.is_owned and is_symbolic():  # which cannot follow the writes of those routes
+        return False
     return rows * width > _SMALL_ELEMENTS and a.values.numel() * _ROWS_PER_ENTRY < rows
 
 

@@ -8,13 +8,17 @@ import torch
 from torch import Tensor
 
 from .._torch.library import overload, quickest
-from .._torch.state import is_below_autograd, is_tracing
+from .._torch.state import is_below_autograd, is_tracing, is_transforming
 from .backends import KERNELS, is_gpu
 from .facts import CANONICAL, DISORDERED, FLAGGED, UNIQUE, VALID
+from .owned import OwnedPattern
 from .pattern import COALESCED, Pattern, packed_copy
 
 # For each differentiable primitive, record(kernel, *arguments). The `_autograd` package fills it.
 RECORDERS: dict[str, Callable[..., Any]] = {}
+# It fills these too: a primitive under `torch.func`, and a product with an owned pattern.
+TRANSFORMED: dict[str, Callable[..., Any]] = {}
+OWNED: dict[str, Callable[..., Tensor]] = {}
 
 _OPERATORS = {name: overload(f"sparsefix::{name}") for name in KERNELS}
 _SPMM_ADD = quickest("sparsefix::_spmm_add")
@@ -24,6 +28,8 @@ def _run(name: str, *args: Any) -> Any:
     """Runs a differentiable primitive, in the autograd graph if an operand is."""
     if torch.compiler.is_dynamo_compiling():
         return _OPERATORS[name](*args)
+    if is_transforming():
+        return TRANSFORMED[name](*args)
     if is_below_autograd():
         return KERNELS[name](*args)
     return _OPERATORS[name](*args) if is_tracing() else RECORDERS[name](KERNELS[name], *args)
@@ -89,6 +95,9 @@ def canonical(p: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
 
 
 def transpose(p: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
+    if isinstance(p, OwnedPattern):
+        flipped, order = p.transposition()
+        return flipped, gather(values, order)
     pointers, indices, order = KERNELS["_transpose"](p.pointers, p.indices, p.shape, p.facts)
     facts = COALESCED if p.facts & UNIQUE else VALID
     return Pattern(pointers, indices, p.shape[::-1], facts, True), gather(values, order)
@@ -119,6 +128,8 @@ def _pair(a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor) -> tuple[A
 def merge(
     a: Pattern, a_values: Tensor, b: Pattern, b_values: Tensor, *, intersect: bool
 ) -> tuple[Pattern, Tensor]:
+    if isinstance(a, OwnedPattern) and a.is_same(b) and a.facts & UNIQUE:
+        return a, a_values * b_values if intersect else a_values + b_values
     operands = _pair(a, a_values, b, b_values)
     values, pointers, indices = _run("_merge", *operands, intersect, a.facts, b.facts)
     return a.like(pointers, indices), values
@@ -133,6 +144,8 @@ def scatter_add(out: Tensor, p: Pattern, values: Tensor, *, alpha: Any) -> None:
 
 
 def spmm(p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool = False) -> Tensor:
+    if p.is_owned:
+        return OWNED["_spmm"](p, values, dense, transpose)
     return _run("_spmm", p.pointers, p.indices, p.shape, values, dense, transpose, p.facts)
 
 
@@ -167,6 +180,8 @@ def spmm_extreme(
 
 
 def sddmm(p: Pattern, x: Tensor, y: Tensor) -> Tensor:
+    if p.is_owned:
+        return OWNED["_sddmm"](p, x, y)
     return _run("_sddmm", p.pointers, p.indices, p.shape, x, y, p.facts)
 
 

@@ -23,6 +23,7 @@ class Pattern:
     """
 
     __slots__ = ("pointers", "indices", "shape", "facts", "is_fresh")
+    is_owned = False  # see ``owned.py``
 
     def __init__(
         self,

@@ -27,7 +27,7 @@ _AUTOGRAD, _VIEWS, _PYTHON, _AUTOCAST_CPU, _AUTOCAST_CUDA = (
 _OTHER, _NESTED = (find(f"_C.DispatchKey.Autograd{name}") for name in ("Other", "NestedTensor"))
 _TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
-_is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
+is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
 _graph_task = find("_C._current_graph_task_id")
 _set_strategy, _Strategy, _SKIP = (
     find(f"_C._dynamo.eval_frame.{name}")
@@ -66,7 +66,7 @@ def has_tangent(dense: Tensor) -> bool:
 
 def is_symbolic() -> bool:
     """Whether a tracer or a `torch.func` transform stands between this code and the data."""
-    return _is_transforming() or (
+    return is_transforming() or (
         _mode_count() > 0 and any(_mode_of(key) is not None for key in _TRACERS)
     )
 

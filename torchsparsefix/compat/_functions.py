@@ -1,30 +1,25 @@
-"""torch_sparse's functions on ``(index, value)`` pairs, where `index` is 2 x entries.
+"""torch_sparse's functions on ``(index, value)`` pairs, where `index` is 2 x entries."""
 
-They are differentiable in every value, take Boolean values, and form no entries x width temporary.
-"""
+import torch
+from torch import Tensor
 
-import torch as _torch
-from torch import Tensor as _Tensor
+from .._autograd.dense import with_dense_gradient
+from .._dispatch.promotion import shared
+from .._layouts.elements import elements
+from .._layouts.parts import COO
+from .._layouts.parts import Parts
+from .._operators.sparse_sparse import sparse_sparse
+from .._primitives import calls
+from .._primitives.facts import VALID
+from .._primitives.faults import coordinate_fault
+from .._primitives.pattern import Pattern
 
-from ._autograd.dense import with_dense_gradient as _with_dense_gradient
-from ._dispatch.promotion import shared as _shared
-from ._layouts.elements import elements as _elements
-from ._layouts.parts import COO as _COO
-from ._layouts.parts import Parts as _Parts
-from ._operators.sparse_sparse import sparse_sparse as _sparse_sparse
-from ._primitives import calls as _calls
-from ._primitives.facts import VALID as _VALID
-from ._primitives.faults import coordinate_fault as _coordinate_fault
-from ._primitives.pattern import Pattern as _Pattern
-
-__all__ = ["coalesce", "spmm", "spspmm", "transpose"]
-
-_OPS = ("add", "sum", "mean", "min", "max", "mul")
+OPS = ("add", "sum", "mean", "min", "max", "mul")
 
 
-def _pattern(name: str, index: _Tensor, value: _Tensor | None, m: int, n: int) -> _Pattern:
+def checked_pattern(name: str, index: Tensor, value: Tensor | None, m: int, n: int) -> Pattern:
     """The checked pattern of an argument."""
-    if index.dim() != 2 or index.shape[0] != 2 or index.dtype not in (_torch.int32, _torch.int64):
+    if index.dim() != 2 or index.shape[0] != 2 or index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(
             f"argument '{name}' must be int32 or int64 of shape (2, entries), "
             f"not {index.dtype} of shape {tuple(index.shape)}"
@@ -34,17 +29,17 @@ def _pattern(name: str, index: _Tensor, value: _Tensor | None, m: int, n: int) -
             f"argument '{name}' has {index.shape[1]} entries, "
             f"but their values have shape {tuple(value.shape)}"
         )
-    pattern = _Pattern(None, index.long(), (m, n))
-    if not _torch.compiler.is_compiling() and not index.is_meta:
+    pattern = Pattern(None, index.long(), (m, n))
+    if not torch.compiler.is_compiling() and not index.is_meta:
         try:
-            _calls.inspect(pattern)
+            calls.inspect(pattern)
         except RuntimeError as error:
-            fault = _coordinate_fault(pattern.indices, (m, n)) or error
+            fault = coordinate_fault(pattern.indices, (m, n)) or error
             raise RuntimeError(f"argument '{name}' is not valid: {fault}") from None
     return pattern
 
 
-def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Tensor:
+def spmm(index: Tensor, value: Tensor, m: int, n: int, matrix: Tensor) -> Tensor:
     """The `m` x `n` sparse matrix times `matrix`, which is (..., n, width). A vector is one column.
 
     The dtypes promote. It compiles with ``fullgraph=True``.
@@ -54,7 +49,7 @@ def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Te
     tensor([[12],
             [ 3]])
     """
-    pattern = _pattern("index", index, value, m, n)
+    pattern = checked_pattern("index", index, value, m, n)
     if matrix.dim() == 1:
         matrix = matrix[:, None]
     if matrix.dim() < 2 or matrix.shape[-2] != n or value.dim() != 1:
@@ -62,28 +57,28 @@ def spmm(index: _Tensor, value: _Tensor, m: int, n: int, matrix: _Tensor) -> _Te
             f"cannot multiply a {m} x {n} matrix with values of shape {tuple(value.shape)} "
             f"by a tensor of shape {tuple(matrix.shape)}"
         )
-    dtype = _torch.promote_types(value.dtype, matrix.dtype)
+    dtype = torch.promote_types(value.dtype, matrix.dtype)
     if value.dtype != dtype:  # duplicates are summed in their own dtype
-        pattern, value = _calls.coalesce(pattern, value)
+        pattern, value = calls.coalesce(pattern, value)
         value = value.to(dtype)
     columns = matrix.to(dtype).movedim(-2, 0)
-    out = _calls.spmm(pattern, value, columns.flatten(1))
+    out = calls.spmm(pattern, value, columns.flatten(1))
     if matrix.dim() == 2:
         return out
     out = out.view(m, *columns.shape[1:]).movedim(0, -2).contiguous()
-    return out if _torch.compiler.is_compiling() else _with_dense_gradient(out)
+    return out if torch.compiler.is_compiling() else with_dense_gradient(out)
 
 
 def spspmm(
-    indexA: _Tensor,
-    valueA: _Tensor | None,
-    indexB: _Tensor,
-    valueB: _Tensor | None,
+    indexA: Tensor,
+    valueA: Tensor | None,
+    indexB: Tensor,
+    valueB: Tensor | None,
     m: int,
     k: int,
     n: int,
     coalesced: bool = False,
-) -> tuple[_Tensor, _Tensor | None]:
+) -> tuple[Tensor, Tensor | None]:
     """The sorted product of an `m` x `k` and a `k` x `n` matrix. Missing values count as ones.
 
     The operands may be unsorted and hold duplicates, whatever `coalesced` says.
@@ -96,69 +91,69 @@ def spspmm(
     given = [value for value in (valueA, valueB) if value is not None]
     if any(value.dim() != 1 for value in given):
         raise RuntimeError("spspmm needs one value for each entry")
-    dtype = _shared(*given) if given else _torch.bool
+    dtype = shared(*given) if given else torch.bool
     operands = []
     for name, index, value, shape in (
         ("indexA", indexA, valueA, (m, k)),
         ("indexB", indexB, valueB, (k, n)),
     ):
-        pattern = _pattern(name, index, value, *shape)
+        pattern = checked_pattern(name, index, value, *shape)
         value = index.new_ones(index.shape[1], dtype=dtype) if value is None else value
-        operands.append(_Parts(_COO, shape, pattern, value))
-    product = _elements(_sparse_sparse(*operands))
+        operands.append(Parts(COO, shape, pattern, value))
+    product = elements(sparse_sparse(*operands))
     return product.pattern.indices, product.values if given else None
 
 
 def coalesce(
-    index: _Tensor, value: _Tensor | None, m: int, n: int, op: str = "add"
-) -> tuple[_Tensor, _Tensor | None]:
+    index: Tensor, value: Tensor | None, m: int, n: int, op: str = "add"
+) -> tuple[Tensor, Tensor | None]:
     """Sorts by rows and combines duplicates with `op`: "add", "sum", "mean", "min", "max" or "mul".
 
     >>> compat.coalesce(torch.tensor([[1, 0, 1], [0, 1, 0]]), torch.tensor([2, 3, 4]), 2, 2, "max")
     (tensor([[0, 1],
             [1, 0]]), tensor([3, 4]))
     """
-    if op not in _OPS:
-        raise ValueError(f"op must be one of {_OPS}, not {op!r}")
-    return _coalesced(_pattern("index", index, value, m, n), value, op)
+    if op not in OPS:
+        raise ValueError(f"op must be one of {OPS}, not {op!r}")
+    return _coalesced(checked_pattern("index", index, value, m, n), value, op)
 
 
-def _coalesced(pattern: _Pattern, value: _Tensor | None, op: str) -> tuple[_Tensor, _Tensor | None]:
-    pattern, order, offsets = _calls.sort(pattern)
-    return pattern.indices, None if value is None else _combine(value, order, offsets, op)
+def _coalesced(pattern: Pattern, value: Tensor | None, op: str) -> tuple[Tensor, Tensor | None]:
+    pattern, order, offsets = calls.sort(pattern)
+    return pattern.indices, None if value is None else combine(value, order, offsets, op)
 
 
-def _combine(value: _Tensor, order: _Tensor, offsets: _Tensor, op: str) -> _Tensor:
+def combine(value: Tensor, order: Tensor, offsets: Tensor, op: str) -> Tensor:
     if op in ("add", "sum"):
-        return _calls.segment_sum(value, order, offsets)
+        return calls.segment_sum(value, order, offsets)
     runs, tail = offsets.shape[0] - 1, value.shape[1:]
     if op in ("min", "max"):
         if value.is_complex():
             raise RuntimeError(f"op='{op}' needs an order, which {value.dtype} does not have")
         flat, ones = value.reshape(value.shape[0], tail.numel()), value.new_ones(value.shape[0])
-        segments = _Pattern(offsets, order, (runs, len(order)), _VALID)
-        best = _calls.spmm_extreme(segments, ones, flat, minimum=op == "min")
+        segments = Pattern(offsets, order, (runs, len(order)), VALID)
+        best = calls.spmm_extreme(segments, ones, flat, minimum=op == "min")
         return best.view(runs, *tail)
     counts = offsets.diff()
     inexact = value.is_floating_point() or value.is_complex()
-    wide = value.to(_torch.promote_types(value.dtype, _torch.float32 if inexact else _torch.int64))
+    wide = value.to(torch.promote_types(value.dtype, torch.float32 if inexact else torch.int64))
     if op == "mean":  # integers round down, as in torch_scatter
-        total, counts = _calls.segment_sum(wide, order, offsets), counts.view(-1, *[1] * len(tail))
+        total, counts = calls.segment_sum(wide, order, offsets), counts.view(-1, *[1] * len(tail))
         return total.div(counts, rounding_mode=None if inexact else "floor").to(value.dtype)
-    slots = _torch.repeat_interleave(counts).view(-1, *[1] * len(tail)).expand(wide.shape)
+    slots = torch.repeat_interleave(counts).view(-1, *[1] * len(tail)).expand(wide.shape)
     ones = wide.new_ones(runs, *tail)
-    return ones.scatter_reduce(0, slots, _calls.gather(wide, order), "prod").to(value.dtype)
+    return ones.scatter_reduce(0, slots, calls.gather(wide, order), "prod").to(value.dtype)
 
 
 def transpose(
-    index: _Tensor, value: _Tensor | None, m: int, n: int, coalesced: bool = True
-) -> tuple[_Tensor, _Tensor | None]:
+    index: Tensor, value: Tensor | None, m: int, n: int, coalesced: bool = True
+) -> tuple[Tensor, Tensor | None]:
     """The `n` x `m` transpose: sorted and summed, or in the given order if not `coalesced`.
 
     >>> compat.transpose(torch.tensor([[0, 1], [2, 0]]), torch.tensor([5, 6]), 2, 3)
     (tensor([[0, 2],
             [1, 0]]), tensor([6, 5]))
     """
-    index = _pattern("index", index, value, m, n).indices.flip(0)
-    flipped = _Pattern(None, index, (n, m), _VALID)
+    index = checked_pattern("index", index, value, m, n).indices.flip(0)
+    flipped = Pattern(None, index, (n, m), VALID)
     return _coalesced(flipped, value, "add") if coalesced else (index, value)

@@ -1,0 +1,78 @@
+"""The ATen calls on a prepared matrix that pass by ``__torch_function__``.
+
+Autograd makes them to store and add gradients. So does `torch.func` for a matrix that is an
+argument of the transformed function, and then PyTorch's dense formulas differentiate them.
+"""
+
+import functools
+from typing import Any
+
+import torch
+
+from .._dispatch.gate import Arguments, Options
+from .._dispatch.record import OPERATORS
+from .._torch.state import is_in_backward
+from .._torch.subclass import map_instances
+from .._torch.tracing import aten_name, has_data, is_transformed
+from . import functions
+from .entry import tensors_in
+from .matrix import Prepared, outline, plain, values_at
+
+
+def _alias(func: Any, args: Arguments, options: Options) -> Any:
+    return Prepared(outline(args[0], func(outline(args[0]).values)))
+
+
+def _blank(func: Any, args: Arguments, options: Options) -> Any:
+    """How autograd makes room for a leaf's gradient."""
+    p, shape = args[:2]
+    if tuple(shape) != p.shape:
+        return func(outline(p).values, *args[1:], **options)
+    return functions.on_values(torch.empty_like, [p], options)
+
+
+def _add(func: Any, args: Arguments, options: Options) -> Any:
+    """A traced backward pass cannot see that two gradients of one matrix share its pattern."""
+    a, b = args
+    if is_in_backward() and isinstance(a, Prepared) and isinstance(b, Prepared):
+        parts = outline(a)
+        if not has_data(parts.pattern.indices):
+            return Prepared(parts.with_values(func(parts.values, values_at(b, parts), **options)))
+    return functions.by_record(["add"], func, args, options)
+
+
+def _on_plain_copies(func: Any, args: Arguments, options: Options) -> Any:
+    name = aten_name(func)
+    destinations = args[:1] if name.partition(".")[0].endswith("_") else [options.get("out")]
+    if func.is_view or any(isinstance(x, Prepared) for x in tensors_in(destinations)):
+        raise NotImplementedError(f"a prepared matrix does not support {func}")
+    args, options = map_instances(Prepared, plain, (tuple(args), options))
+    return func(*args, **options)
+
+
+@functools.cache
+def _routes() -> dict[str, functions.Route]:
+    routes: dict[str, functions.Route] = {
+        name: functools.partial(functions.by_record, [x.name])
+        for x in OPERATORS.values()
+        if x.function and x.mode
+        for name in x.aten
+    }
+    routes |= dict.fromkeys(("detach", "alias"), _alias)
+    routes |= dict.fromkeys(("_to_copy", "clone", "zeros_like", "empty_like"), functions.on_values)
+    routes |= dict.fromkeys(("t", "transpose.int", "permute"), functions.transpose)
+    return routes | {
+        "add.Tensor": _add,
+        "add_.Tensor": functools.partial(functions.in_place, torch.add),
+        "copy_": functions.copy,
+        "new_empty_strided": _blank,
+    }
+
+
+def call(func: Any, args: Arguments, options: Options) -> Any:
+    for x in tensors_in(args):
+        if isinstance(x, Prepared) and is_transformed(outline(x).values):
+            raise NotImplementedError(
+                f"{func} cannot take a prepared matrix whose values torch.func transforms"
+            )
+    return _routes().get(aten_name(func), _on_plain_copies)(func, args, options)

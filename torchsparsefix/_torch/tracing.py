@@ -1,0 +1,54 @@
+"""Stepping outside PyTorch's transforms and tracers, and what the dispatcher knows of a name."""
+
+import contextlib
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .state import is_transforming
+from .version import find
+
+_without_transforms = find("_functorch.pyfunctorch.temporarily_clear_interpreter_stack")
+_without_modes = find("utils._python_dispatch._disable_current_modes")
+_mode_count = find("_C._len_torch_dispatch_stack")
+_compilation = find("_guards.CompileContext.try_get")
+_schemas = find("_C._jit_get_schemas_for_operator")
+is_transformed = find("_C._functorch.is_functorch_wrapped_tensor")
+
+_NOTHING = contextlib.nullcontext()
+
+
+def outside_transforms() -> contextlib.AbstractContextManager[Any]:
+    """A context in which `torch.func` sees nothing, for work on tensors that it has not wrapped."""
+    return _without_transforms() if is_transforming() else _NOTHING
+
+
+@contextlib.contextmanager
+def unobserved() -> Iterator[None]:
+    """A context whose results may be kept: no transform, mode or inference mode marks them."""
+    modes = _without_modes() if _mode_count() else _NOTHING
+    with outside_transforms(), modes, torch.inference_mode(False):
+        yield
+
+
+def has_data(tensor: Tensor) -> bool:
+    """Whether `tensor` is neither a tracer's stand-in nor a transform's wrapper."""
+    return type(tensor) is Tensor and not is_transformed(tensor)
+
+
+def is_being_compiled() -> bool:
+    """Whether this thread is inside the compiler, as opposed to running what it compiled."""
+    return _compilation() is not None
+
+
+def returns_tensors(name: str) -> bool:
+    """Whether ATen has an operator of this name that gives a tensor."""
+    results = (x for schema in _schemas(f"aten::{name}") for x in schema.returns)
+    return any("Tensor" in str(x.type) for x in results)
+
+
+def aten_name(overload: Any) -> str:
+    """The name of an operator's overload as records give it, such as ``add.Tensor``."""
+    return str(overload.name()).partition("::")[2]
