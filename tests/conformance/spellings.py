@@ -16,6 +16,10 @@ class Spelling(NamedTuple):
     accepts: Callable = lambda args, options: True
 
 
+# By operator: makes a spelling take its row's cases, or returns None to leave it out.
+ADAPTERS = {}
+
+
 def _overload(namespace, name):
     base, _, suffix = name.partition(".")
     return getattr(getattr(namespace, base), suffix or "default")
@@ -32,7 +36,11 @@ def _by_schema(namespace, name, kind):
             required <= len(args) <= len(positional)
             and options.keys() <= {x.name for x in parameters if x.kwarg_only}
             and all(
-                isinstance(arg, torch.Tensor) == (str(x.type) == "Tensor")
+                x.name in options for x in parameters if x.kwarg_only and not x.has_default_value()
+            )
+            and all(
+                isinstance(arg, torch.Tensor) == (str(x.type) in ("Tensor", "Optional[Tensor]"))
+                and (type(arg), str(x.type)) not in ((list, "int"), (int, "Optional[List[int]]"))
                 for arg, x in zip(args, positional, strict=False)
             )
         )
@@ -63,10 +71,10 @@ def spellings(operator):
         _in_the_mode(owner, name)
         for name in operator.mode
         for owner in (torch, torch.Tensor, F, torch.linalg)
-        if hasattr(owner, name)
+        if hasattr(owner, name) and (owner is torch.Tensor or not name.startswith("__"))
     ]
     names = [schema.partition("(")[0] for schema in operator.schemas]
     found += [_by_schema(torch.ops.sparsefix, name, "direct") for name in names]
     if operator.name in ops.__all__:
         found.append(Spelling(f"ops.{operator.name}", "direct", getattr(ops, operator.name)))
-    return found
+    return list(filter(None, map(ADAPTERS.get(operator.name, lambda x: x), found)))
