@@ -17,9 +17,10 @@ from torchsparsefix import compat, ops
 PACKAGE = Path(torchsparsefix.__file__).parent
 ROOT = Path(__file__).parent.parent
 PUBLIC = {
-    "torchsparsefix": "compat is_patched ops patch sparse_mode unpatch unpatched",
+    "torchsparsefix": "compat is_patched nn ops patch prepare sparse_mode unpatch unpatched",
     "torchsparsefix.ops": "add coalesce eliminate_zeros mul sddmm spmm to_dense",
-    "torchsparsefix.compat": "coalesce spmm spspmm transpose",
+    "torchsparsefix.compat": "SparseTensor coalesce matmul spmm spspmm transpose",
+    "torchsparsefix.nn": "SparseLinear sparsify",
     "torchsparsefix.distributed": "split_rows spmm",
 }
 
@@ -37,7 +38,7 @@ def test_public_names_are_the_documented_ones_and_their_examples_run(name):
     assert runner.tries > 0 and runner.failures == 0
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/training.md", "docs/torch_sparse.md"])
+@pytest.mark.parametrize("page", ["README.md", "docs/prepared.md", "docs/training.md", "docs/torch_sparse.md"])
 def test_python_blocks_of_the_manual_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
     assert blocks

@@ -21,7 +21,7 @@ from ._layouts.parts import CSR as _CSR
 from ._layouts.parts import is_sparse as _is_sparse
 from ._prepared import matrix as _matrix
 from ._prepared import prepare as _prepare
-from ._torch import module as _module
+from ._torch import extras as _extras
 from ._torch.arrays import new_compressed as _new_compressed
 
 __all__ = ["SparseLinear", "sparsify"]
@@ -29,7 +29,7 @@ __all__ = ["SparseLinear", "sparsify"]
 _EXTRAS = ("shape", "crow_indices", "col_indices")
 
 
-class SparseLinear(_module.ModuleWithExtras):
+class SparseLinear(_extras.ModuleWithExtras):
     """``x @ weight.T + bias``, for a weight of shape (out_features, in_features) on a fixed pattern.
 
     `weight` is a sparse or prepared matrix, or a dense one whose non-zeros are kept. It and `bias`
@@ -117,7 +117,7 @@ class SparseLinear(_module.ModuleWithExtras):
             parts if self.values.is_meta else _matrix.moved(parts, self.values.device)
         )
         if parts.values.shape != self.values.shape:
-            _module.resize(self.values, parts.values.shape)
+            _extras.resize(self.values, parts.values.shape)
         self._pattern, state["values"] = pattern, parts.values
         return []
 
@@ -143,7 +143,7 @@ def _memory(parameter: _Tensor) -> _Any:
 def _sparse_twin(layer: _Linear, threshold: float, uses: _Any) -> SparseLinear | None:
     from torch.nn.utils.prune import BasePruningMethod
 
-    if not all(isinstance(hook, BasePruningMethod) for hook in _module.hooks_of(layer)):
+    if not all(isinstance(hook, BasePruningMethod) for hook in _extras.hooks_of(layer)):
         return None
     (weight, source), (bias, bias_source) = _effective(layer, "weight"), _effective(layer, "bias")
     assert weight is not None

@@ -8,6 +8,7 @@ from torchsparsefix._dispatch.record import OPERATORS
 
 from ..samples import COO, FORMS, PLAIN_FORMS, seeded
 from . import cases, value_cases
+from .attention_cases import attentions
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
 from .indexing_rows import INDEXING_ROWS
 from .spellings import Spelling, spellings
@@ -73,6 +74,7 @@ ROWS = {
     "reflected_matmul": [cases.products(BATCH_SHAPES[4:5] + _MATRIX, swap=True)],
     "linear": [cases.linear_layers],
     "sddmm": [cases.sampled_products],
+    "attention": [attentions],
     **INDEXING_ROWS,
 }
 

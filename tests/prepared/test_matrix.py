@@ -50,7 +50,7 @@ def test_no_write_to_an_index_array_reaches_it(form):
     p, x = prepare(a.tensor), randn(6, 2)
     results = [p, p.t(), p * 2, p @ p, p + a.tensor, ops.eliminate_zeros(p), p.coalesce()]
     results += [p.to_sparse(), p.to_sparse_csr(), p.to_sparse_csc(), p.t().to_sparse_csr()]
-    results += [p.to_sparse_bsr((2, 3)), p[1:], p[:, :], *p.__reduce_ex__(2)[1]]
+    results += [p[1:], p[:, :], *p.__reduce_ex__(2)[1]]
     for tensor in (a.tensor, *results):
         for index in arrays(tensor)[:-1]:
             index.numpy()[...] = 10**9

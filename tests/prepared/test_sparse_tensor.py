@@ -85,7 +85,7 @@ def test_a_sorted_parameter_stays_the_values_and_the_product_compiles(a):
     value, x = torch.nn.Parameter(value), torch.randn(4, 2)
     a = SparseTensor(row=row, col=col, value=value, sparse_sizes=(3, 4))
     value.data.mul_(2)
-    out = torch.compile(lambda a, x: a @ x, fullgraph=True, backend="aot_eager")(a, x)
+    out = torch.compile(lambda a, x: a.matmul(x), fullgraph=True, backend="aot_eager")(a, x)
     out.sum().backward()
     assert_close((out, value.grad), (2 * DENSE @ x, x.sum(1)[col]))
 

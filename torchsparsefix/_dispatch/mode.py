@@ -46,6 +46,11 @@ def register() -> None:
                 _SPELLINGS[getattr(torch.sparse, name)] = gate, inspect.Signature(given)
 
 
+def operator_of(func: Callable[..., Any]) -> str | None:
+    """The name of the operator that one of PyTorch's functions spells."""
+    return _SPELLINGS[func][0].operator.name if func in _SPELLINGS else None
+
+
 def _leaves(values: Iterable[Any]) -> Iterator[Any]:
     for value in values:
         if isinstance(value, list | tuple):

@@ -19,6 +19,8 @@ from .matrix import Prepared, parts_of, prepared, released
 def _finished(result: Any) -> Any:
     """Parts on an owned pattern stay prepared."""
     if isinstance(result, Parts):
+        if result.source is not None:
+            return result.source
         is_matrix = result.dim() == 2 and result.dense_dim == 0
         return prepared(result) if result.pattern.is_owned and is_matrix else released(result)
     if type(result) in (list, tuple):
@@ -62,7 +64,7 @@ class PreparedGate(Gate):
             bound = self.signature.bind(*map(from_numpy, args), **options)
         except TypeError:
             return None
-        return bound.args, bound.kwargs
+        return None if "out" in options else (bound.args, bound.kwargs)
 
     def serve(self, args: Arguments, options: Options) -> Any:
         tensors = tensors_in((*args, *options.values()))

@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.gate import Arguments, Options
-from .._dispatch.mode import sparse_mode
+from .._dispatch.mode import operator_of, sparse_mode
 from .._dispatch.record import OPERATORS
 from .._layouts.parts import Unsupported, is_sparse
 from .._torch.state import is_tracked
@@ -75,11 +75,7 @@ def on_values(func: Any, args: Arguments, options: Options) -> Any:
 
 
 def transpose(func: Any, args: Arguments, options: Options) -> Any:
-    """Any call that permutes the dimensions. An empty tensor shows whether it swaps them."""
-    if not args:
-        return on_plain_copies(func, args, options)
-    swaps = func(torch.empty(0, 1, device="meta"), *args[1:], **options).shape[0] == 1
-    return flipped(args[0]) if swaps else prepared(parts_of(args[0]))
+    return flipped(args[0]) if args else on_plain_copies(func, args, options)
 
 
 def _like(func: Any, args: Arguments, options: Options) -> Any:
@@ -142,11 +138,11 @@ def _set_data(func: Any, args: Arguments, options: Options) -> Any:
     raise RuntimeError("the data of a prepared matrix cannot be assigned; use copy_()")
 
 
-def by_record(names: list[str], func: Any, args: Arguments, options: Options) -> Any:
-    for gate in map(gate_of, names):
-        if bound := gate.bind(args, options):
-            with contextlib.suppress(Unsupported):
-                return gate.serve(*bound)
+def by_record(name: str, func: Any, args: Arguments, options: Options) -> Any:
+    gate = gate_of(name)
+    if bound := gate.bind(args, options):
+        with contextlib.suppress(Unsupported):
+            return gate.serve(*bound)
     return on_plain_copies(func, args, options)
 
 
@@ -159,7 +155,7 @@ def _own_routes() -> dict[Any, Route]:
     routes: dict[Any, Route] = {}
     for names, route in (
         (_OF_VALUES, on_values),
-        ("t transpose swapaxes swapdims permute", transpose),
+        ("t", transpose),
         (_CONVERSIONS, on_plain_copies),
         ("zeros_like empty_like", _like),
         ("copy_", copy),
@@ -168,20 +164,14 @@ def _own_routes() -> dict[Any, Route]:
         for owner in (torch, Tensor):
             found = [getattr(owner, name, None) for name in names.split()]
             routes |= dict.fromkeys(filter(callable, found), route)
-    routes |= {getattr(Tensor, name).__get__: transpose for name in ("T", "mT")}
     return routes | {Tensor.data.__set__: _set_data}  # type: ignore[attr-defined]
 
 
-def _records(func: Any, name: str) -> list[str]:
-    """The operators that `func` spells: by the names of the mode, or else by ATen's."""
-    owners = torch, Tensor, torch.nn.functional, torch.linalg
-    usable = [x for x in OPERATORS.values() if x.function and not x.creates]
-    found = [
-        x.name
-        for x in usable
-        if any(getattr(owner, spelling, None) is func for spelling in x.mode for owner in owners)
-    ]
-    return found or [x.name for x in usable if name in (y.partition(".")[0] for y in x.aten)]
+def _record(func: Any, name: str) -> str | None:
+    """The operator that `func` spells: by the names of the mode, or else by ATen's."""
+    usable = (x for x in OPERATORS.values() if x.function and not (x.creates or x.mode))
+    namesakes = (x.name for x in usable if name in (y.partition(".")[0] for y in x.aten))
+    return operator_of(func) or next(namesakes, None)
 
 
 @functools.lru_cache(maxsize=4096)
@@ -197,8 +187,8 @@ def _route(func: Any) -> Route:
         return functools.partial(in_place, getattr(Tensor, _AUGMENTED.get(name, ""), None))
     if name.endswith("_") and not name.endswith("__") and returns_tensors(name):
         return functools.partial(in_place, getattr(Tensor, name[:-1], None))
-    if names := _records(func, name):
-        return functools.partial(by_record, names)
+    if record := _record(func, name):
+        return functools.partial(by_record, record)
     return on_plain_copies if name in _OPERATORS or returns_tensors(name) else _itself
 
 

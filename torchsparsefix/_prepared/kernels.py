@@ -18,6 +18,9 @@ from . import functions
 from .entry import tensors_in
 from .matrix import Prepared, outline, plain, values_at
 
+# The views that stay prepared. Autograd cannot make a plain sparse tensor the view of a wrapper.
+_TRANSPOSES = ("transpose", "permute")
+
 
 def _alias(func: Any, args: Arguments, options: Options) -> Any:
     return Prepared(outline(args[0], func(outline(args[0]).values)))
@@ -38,7 +41,7 @@ def _add(func: Any, args: Arguments, options: Options) -> Any:
         parts = outline(a)
         if not has_data(parts.pattern.indices):
             return Prepared(parts.with_values(func(parts.values, values_at(b, parts), **options)))
-    return functions.by_record(["add"], func, args, options)
+    return functions.by_record("add", func, args, options)
 
 
 def _on_plain_copies(func: Any, args: Arguments, options: Options) -> Any:
@@ -53,15 +56,15 @@ def _on_plain_copies(func: Any, args: Arguments, options: Options) -> Any:
 @functools.cache
 def _routes() -> dict[str, functions.Route]:
     routes: dict[str, functions.Route] = {
-        name: functools.partial(functions.by_record, [x.name])
+        name: functools.partial(functions.by_record, x.name)
         for x in OPERATORS.values()
-        if x.function and x.mode
+        if x.function and x.mode and (x.name in _TRANSPOSES or not x.view)
         for name in x.aten
     }
     routes |= dict.fromkeys(("detach", "alias"), _alias)
     routes |= dict.fromkeys(("_to_copy", "clone", "zeros_like", "empty_like"), functions.on_values)
-    routes |= dict.fromkeys(("t", "transpose.int", "permute"), functions.transpose)
     return routes | {
+        "t": functions.transpose,
         "add.Tensor": _add,
         "add_.Tensor": functools.partial(functions.in_place, torch.add),
         "copy_": functions.copy,
