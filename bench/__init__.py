@@ -5,6 +5,7 @@ rows        what is measured, and against which target
 cases       for each operation: its operands, its contenders and the right answer
 steps       the same for the calls of a training step, which the small calls are too
 few         the same for a few entries against a large dense operand
+prepared    the same for prepared matrices and pruned layers
 peers       the same operations in SciPy, GraphBLAS and torch_sparse
 answers     brings results to one form and compares them
 timing      checks the contenders of a case, then times them in turns

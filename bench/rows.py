@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from . import cases, few, steps
+from . import cases, few, prepared, steps
 from .timing import Case
 
 MOST_OVERHEAD_SECONDS = 20e-6
@@ -194,6 +194,46 @@ FEW = [
 
 TRAINING = _row("gcn", "A whole GCN training run, COO", cases.training_run, cpu=Target(2))
 
+PREPARED = [
+    _row(key, title, build, floor=floor, cpu=target, cuda=Target())
+    for key, title, build, floor, target in (
+        (
+            "prepared-step",
+            "Prepared, forward and backward, constant matrix",
+            prepared.constant_step,
+            0.9,
+            Target(best=1.0),
+        ),
+        (
+            "prepared-gradients",
+            "Prepared, forward and both gradients",
+            prepared.learnable_step,
+            0.9,
+            Target(best=1.0),
+        ),
+        (
+            "prepared-set-up",
+            "`prepare` and its transposition",
+            _layouts(prepared.set_up),
+            0,
+            Target(),
+        ),
+    )
+]
+
+PRUNED = _row(
+    "prepared-layer",
+    "`SparseLinear` against dense `F.linear`",
+    {
+        f"zeros-{share}-tokens-{tokens}": partial(prepared.pruned_layer, share, tokens)
+        for share in prepared.SHARES
+        for tokens in prepared.TOKENS
+    },
+    floor=0,
+    cpu=Target(),
+    cuda=Target(),
+)
+
 CLIFFS = [
     _row(
         "cliff-width-1", "CSR @ dense, width 1", partial(cases.unusual_product, width=1), floor=0.5
@@ -219,4 +259,4 @@ DENSE = [
 
 ROWS = {
     row.key: row for row in (*OPERATIONS, *ROUTES, TRAINING, *CLIFFS, *DENSE, *SMALL.values(), *FEW)
-}
+} | {row.key: row for row in (*PREPARED, PRUNED)}

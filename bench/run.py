@@ -15,7 +15,7 @@ import torchsparsefix
 from examples import gcn
 from torchsparsefix._primitives import backends
 
-from . import cases, few, footprint, matrices, rows
+from . import cases, few, footprint, matrices, prepared, rows
 from .peers import Peers
 from .results import FORCED, STOCK, TINY, Results, Timing
 from .tables import threads_in_words, times
@@ -92,7 +92,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     def few_entries(build: Callable[..., Case], dtype: str) -> Case:
         return build(few_operands(dtype))
 
-    others = rows.ROUTES + rows.CLIFFS
+    others = rows.ROUTES + rows.CLIFFS + rows.PREPARED
     groups: list[tuple[str, list[rows.Row], Callable[..., Case]]] = [
         (name, rows.OPERATIONS + (rows.DENSE if name == TINY else others), operation)
         for name in makers
@@ -103,6 +103,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     ]
     groups += [(dtype, rows.FEW, few_entries) for dtype in few.DTYPES]
     groups += [(name, [rows.TRAINING], training) for name in graphs or ["generated"]]
+    groups += [(prepared.LAYER, [rows.PRUNED], lambda build, name: build(options.device))]
     for threads in options.threads:
         for name, group, make in groups:
             for row in group:

@@ -126,6 +126,12 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         (line[:2] + line[-2:] for line in _summary(results, threads, rows.CLIFFS)),
     )
     yield _section(
+        f"Prepared matrices on {threads_in_words(threads)}",
+        "Geometric means. The other route is our own product with a matrix that is not prepared.",
+        (*header, "Worst case, x stock", "GB/s, ours / a copy"),
+        _summary(results, threads, [*rows.PREPARED, rows.PRUNED]),
+    )
+    yield _section(
         f"Small calls on {threads_in_words(threads)}",
         "Geometric means. The first two rows have products, add, mul, scaling, coalesce, "
         "conversions, dense += sparse, and a forward and backward step.",

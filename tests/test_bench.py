@@ -10,7 +10,7 @@ import pytest
 import torch
 
 import torchsparsefix
-from bench import answers, cases, few, footprint, matrices, rows, run, tables, timing
+from bench import answers, cases, few, footprint, matrices, prepared, rows, run, tables, timing
 from bench.__main__ import main
 from bench.peers import Peers
 from bench.results import COPY, FORCED, OURS, STOCK, Results, Timing
@@ -55,12 +55,19 @@ def test_ours_stock_and_the_peers_agree_with_the_answer(row, peers, device):
         assert record.bytes > 0
 
 
+def test_a_pruned_layer_agrees_with_the_dense_one(device):
+    record = measure(prepared.pruned_layer(0.9, 3, device, (20, 30)), device)
+    assert record.seconds.keys() == {OURS, STOCK}
+
+
 def assert_stock_is_right_or_raises(record):
     assert OURS in record.seconds
     assert STOCK in record.seconds or record.excluded[STOCK].startswith("raises"), record.excluded
 
 
-@pytest.mark.parametrize("row", [*rows.ROUTES, *rows.SMALL.values()], ids=lambda row: row.key)
+@pytest.mark.parametrize(
+    "row", [*rows.ROUTES, *rows.PREPARED, *rows.SMALL.values()], ids=lambda row: row.key
+)
 def test_the_calls_of_a_training_step_agree_with_the_answer(row, device):
     for variant, build in row.variants.items():
         record = measure(build(oblong().to(device), Peers()), device)

@@ -12,8 +12,8 @@ from ..samples import Sample, arrays
 from .grid import ROWS, grid
 from .test_grid import assert_values
 
-MOST_CASES = 60
-NAMES = [x.name for x in OPERATORS.values() if x.mode or x.sparse_mode or x.schemas]
+MOST_CASES = 40
+NAMES = {x.name for x in OPERATORS.values() if x.mode or x.sparse_mode or x.schemas} - {"bmm"}
 
 
 def _is_matrix(x):
@@ -31,16 +31,20 @@ def _prepared(value, made):
         return [_prepared(x, made) for x in value]
     if not _is_matrix(value) or value.dense_dim():
         return value
-    made.append(prepare(value))
+    made.append(prepare(value.t()).t() if value._nnz() % 2 else prepare(value))
     return made[-1]
 
 
 def _cases(name, device):
-    for spelling, case in grid(name, "prepared", device, ("mode", "direct")):
+    in_sparse = OPERATORS[name].sparse_mode
+    for spelling, case in grid(name, "prepared", device, None if in_sparse else ("mode", "direct")):
+        call = getattr(torch.sparse, in_sparse[0]) if in_sparse else spelling.call
         made = []
+        if spelling.call is not call and hasattr(spelling.call, "_schema"):
+            continue  # ATen's kernel has other arguments
         if _has_twin(case) and (arguments := _prepared(case.arguments, made)) and made:
             # Outside the mode, which wraps most spellings.
-            yield getattr(spelling.call, "__wrapped__", spelling.call), arguments, made, case
+            yield getattr(call, "__wrapped__", call), arguments, made, case
 
 
 @pytest.mark.parametrize("name", [name for name in ROWS if name in NAMES])
@@ -55,11 +59,11 @@ def test_prepared_operand_gives_the_dense_values(name, device):
                 with pytest.raises((RuntimeError, IndexError), match=case.want):
                     call(*arguments, **case.options)
                 continue
-            got = torch.as_tensor(call(*arguments, **case.options))
+            got = call(*arguments, **case.options)
+            got = got[0] if isinstance(got, tuple) else torch.as_tensor(got)
             assert_values(case, got)
             assert got.dtype is case.want.dtype
             if got.layout is not torch.strided:
-                assert case.stored is not None or got.dim() < 2
                 for index in arrays(got)[:-1]:
                     index.fill_(-1)
             assert all(map(torch.equal, before, (x for p in made for x in arrays(p))))

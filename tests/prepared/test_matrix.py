@@ -263,3 +263,15 @@ def test_pytorch_geometric_takes_it_as_adj_t(name):
     got, want = (layer(x, a) for a in (p, p.to_sparse_csr()))
     assert_close(got, want)
     assert_close(*(torch.autograd.grad(y.square().sum(), x) for y in (got, want)))
+
+
+def test_the_mode_and_the_overrides_change_nothing_about_its_views():
+    p, dense = matrix()
+    with sparse_mode():
+        views = p.t(), p.mT, p.T, p.transpose(0, 1), p.permute(1, 0)
+        rows = p[1:3]
+    p.values().mul_(2)
+    for view in views:
+        assert is_prepared(view)
+        assert_close(view.mul_(1).to_dense(), 2 * dense.T)
+    assert rows.shape == (2, 6) and not is_prepared(rows)

@@ -43,10 +43,10 @@ _OF_VALUES = """to type type_as cpu cuda clone detach contiguous pin_memory shar
 _CONVERSIONS = "to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc"
 # Calls that ATen knows, but which concern the wrapper.
 _OF_THE_WRAPPER = {"requires_grad_", "detach_", "data", "grad"}
-_ARITHMETIC = "add sub mul matmul truediv floordiv div mod pow and or xor".split()
+_ARITHMETIC = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "div", "mod", "pow", "and", "or", "xor"]
 _OPERATORS = {
     *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
-    *(f"__{name}__" for name in "getitem neg abs invert eq ne lt le gt ge".split()),
+    *(f"__{name}__" for name in ["getitem", "neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"]),
 }
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _ARITHMETIC}
 
