@@ -18,8 +18,8 @@ from .record import OPERATORS
 
 _Argument = Tensor | Number | str | torch.dtype | torch.memory_format | None
 
-# Functions that have the name of a record, and other defaults.
-_NAMESAKES = (torch.linalg.diagonal,)
+# Functions that have the name of a record, and other parameters.
+NAMESAKES = (Tensor.where, torch.linalg.norm, torch.linalg.diagonal)
 
 _SPELLINGS: dict[Callable[..., Any], tuple[Gate, inspect.Signature]] = {}
 
@@ -40,7 +40,7 @@ def register() -> None:
                     func = getattr(owner, name, None)
                     if inspect.isdatadescriptor(func):  # a property, such as `Tensor.T`
                         func = func.__get__  # type: ignore[union-attr]
-                    if callable(func) and func not in _NAMESAKES:
+                    if callable(func) and func not in NAMESAKES:
                         _SPELLINGS[func] = gate, inspect.Signature(given)
             for name in operator.sparse_mode:
                 _SPELLINGS[getattr(torch.sparse, name)] = gate, inspect.Signature(given)
