@@ -30,7 +30,7 @@ _EXTRAS = ("shape", "crow_indices", "col_indices")
 
 
 class SparseLinear(_extras.ModuleWithExtras):
-    """``x @ weight.T + bias``, for a weight of shape (out_features, in_features) on a fixed pattern.
+    """``x @ weight.T + bias``, for a weight of (out_features, in_features) on a fixed pattern.
 
     `weight` is a sparse or prepared matrix, or a dense one whose non-zeros are kept. It and `bias`
     are copied. The parameters are dense, `values` and `bias`, so every optimizer trains them.

@@ -51,6 +51,7 @@ def test_no_write_to_an_index_array_reaches_it(form):
     results = [p, p.t(), p * 2, p @ p, p + a.tensor, ops.eliminate_zeros(p), p.coalesce()]
     results += [p.to_sparse(), p.to_sparse_csr(), p.to_sparse_csc(), p.t().to_sparse_csr()]
     results += [p[1:], p[:, :], *p.__reduce_ex__(2)[1]]
+    results += [] if form.block else [torch.ops.aten._to_sparse_csc(p)]
     for tensor in (a.tensor, *results):
         for index in arrays(tensor)[:-1]:
             index.numpy()[...] = 10**9
@@ -194,6 +195,8 @@ def test_a_write_keeps_the_pattern_or_changes_nothing():
         (lambda: p.add_(p.t()), "could change the pattern"),
         (lambda: p.t_(), "could change the pattern"),
         (lambda: p.__setitem__((0, 0), 1), "could change the pattern"),
+        (lambda: p[1:3].mul_(2), "is a slice"),
+        (lambda: p[1].zero_(), "is a slice"),
         (lambda: p.mul_(1j), "can't be cast"),
         (lambda: p.mul_(randn((), requires_grad=True)), "autograd cannot record"),
         (lambda: torch.mul(p, 2, out=p), "cannot be the destination"),

@@ -45,7 +45,7 @@ def _is_copy(tensor: Any) -> bool:
     return node is None or (node >= 0 and node == running_node())
 
 
-def _remember(result: Any, source: Tensor) -> None:
+def remember(result: Any, source: Tensor) -> None:
     for tensor in result if isinstance(result, list | tuple) else (result,):
         if _has_values(tensor) and _has_values(source) and _storage(tensor) is not _storage(source):
             COPIES[_storage(tensor)] = running_node()
@@ -73,11 +73,11 @@ def sharing_with_stock(operator: Operator, enter: Enter) -> Enter:
                 pass
             else:
                 if view and _is_copy(args[0]) and view(*args, **options):
-                    _remember(result, args[0])
+                    remember(result, args[0])
                 return result
         result = enter(stock, args, options)
         if view and view(*args, **options):
-            _remember(result, args[0])
+            remember(result, args[0])
         return result
 
     return serve

@@ -25,7 +25,7 @@ def _finished(result: Any) -> Any:
         return prepared(result) if result.pattern.is_owned and is_matrix else released(result)
     if type(result) in (list, tuple):
         return type(result)(map(_finished, result))
-    return result
+    return result.clone() if is_sparse(result) else result  # which may be on the owned arrays
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -71,9 +71,9 @@ class PreparedGate(Gate):
         others = [x for x in tensors if type(x) is not Prepared]
         sparse = list(filter(is_sparse, others))
         is_transforming = state.is_transforming()
-        if state.is_in_forward_mode() and not is_transforming:
-            if any(state.has_tangent(x) for x in others if not is_sparse(x)):
-                raise NotImplementedError(f"{self.title} takes tangents only from torch.func.jvp")
+        is_forward = state.is_in_forward_mode() and not is_transforming
+        if is_forward and any(state.has_tangent(x) for x in others if not is_sparse(x)):
+            raise NotImplementedError(f"{self.title} takes tangents only from torch.func.jvp")
         is_tracked = is_transforming or any(map(state.is_tracked, tensors))
         try:
             return self._run(args, options, is_tracked, any(map(is_gpu, sparse)))

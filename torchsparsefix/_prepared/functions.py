@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._dispatch import views
 from .._dispatch.gate import Arguments, Options
 from .._dispatch.mode import operator_of, sparse_mode
 from .._dispatch.record import OPERATORS
@@ -43,12 +44,13 @@ _OF_VALUES = """to type type_as cpu cuda clone detach contiguous pin_memory shar
 _CONVERSIONS = "to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc"
 # Calls that ATen knows, but which concern the wrapper.
 _OF_THE_WRAPPER = {"requires_grad_", "detach_", "data", "grad"}
-_ARITHMETIC = ["add", "sub", "mul", "matmul", "truediv", "floordiv", "div", "mod", "pow", "and", "or", "xor"]
+_ARITHMETIC = ("add", "sub", "mul", "matmul", "truediv", "floordiv", "pow", "and", "or", "xor")
 _OPERATORS = {
     *(f"__{side}{name}__" for name in _ARITHMETIC for side in ("", "r")),
-    *(f"__{name}__" for name in ["getitem", "neg", "abs", "invert", "eq", "ne", "lt", "le", "gt", "ge"]),
+    *(f"__{name}__" for name in ("getitem", "neg", "abs", "invert", "mod", "rmod", "rdiv")),
+    *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
 }
-_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in _ARITHMETIC}
+_AUGMENTED = {f"__i{name}__": f"__{name}__" for name in (*_ARITHMETIC, "div", "mod")}
 
 
 def _itself(func: Any, args: Arguments, options: Options) -> Any:
@@ -79,12 +81,13 @@ def transpose(func: Any, args: Arguments, options: Options) -> Any:
 
 
 def _like(func: Any, args: Arguments, options: Options) -> Any:
-    """`zeros_like` and `empty_like` keep the pattern, unless they are asked for a layout or a leaf."""
+    """`zeros_like` and `empty_like` keep the pattern, unless asked for a layout or a leaf."""
     is_other = not args or options.get("layout") is not None or options.get("requires_grad")
     return (on_plain_copies if is_other else on_values)(func, args, options)
 
 
-def _require_untracked(name: str, *tensors: Any) -> None:
+def _require_writable(name: str, *tensors: Any) -> None:
+    views.require_writable(_holder(tensors[0]))
     if any(isinstance(x, Tensor) and is_tracked(x) for x in tensors):
         raise RuntimeError(
             f"autograd cannot record {name} into a prepared matrix; use the out-of-place call"
@@ -96,7 +99,7 @@ def copy(func: Any, args: Arguments, options: Options) -> Any:
     p, source = args[:2]
     if not isinstance(p, Prepared):
         return p.copy_(source.to_dense() if not is_sparse(p) else plain(source))
-    _require_untracked("copy_", p, source)
+    _require_writable("copy_", p, source)
     if source.shape != p.shape:
         raise RuntimeError(f"cannot copy shape {tuple(source.shape)} into {tuple(p.shape)}")
     own, new = outline(p), outline(prepare(source))
@@ -114,7 +117,7 @@ def in_place(functional: Any, func: Any, args: Arguments, options: Options) -> A
     p = args[0]
     if not isinstance(p, Prepared):
         return func(*map_instances(Prepared, plain, tuple(args)), **options)
-    _require_untracked(func.__name__, *args)
+    _require_writable(func.__name__, *args)
     own = outline(p)
     result = functional and call(functional, args, options)
     if not (isinstance(result, Prepared) and is_aligned(own, outline(result))):
@@ -129,7 +132,7 @@ def in_place(functional: Any, func: Any, args: Arguments, options: Options) -> A
 
 
 def _zero(func: Any, args: Arguments, options: Options) -> Any:
-    _require_untracked("zero_", args[0])
+    _require_writable("zero_", args[0])
     outline(args[0]).values.zero_()
     return args[0]
 
@@ -138,11 +141,20 @@ def _set_data(func: Any, args: Arguments, options: Options) -> Any:
     raise RuntimeError("the data of a prepared matrix cannot be assigned; use copy_()")
 
 
+def _holder(x: Tensor) -> Tensor:
+    """The plain tensor that has the values of `x`."""
+    return outline(x).values if isinstance(x, Prepared) else x
+
+
 def by_record(name: str, func: Any, args: Arguments, options: Options) -> Any:
     gate = gate_of(name)
     if bound := gate.bind(args, options):
         with contextlib.suppress(Unsupported):
-            return gate.serve(*bound)
+            result = gate.serve(*bound)
+            if gate.operator.view and args and gate.operator.view(*args, **options):
+                pieces = result if isinstance(result, list | tuple) else [result]
+                views.remember([*map(_holder, pieces)], _holder(args[0]))
+            return result
     return on_plain_copies(func, args, options)
 
 

@@ -201,7 +201,7 @@ class SparseTensor:
         return found if self._value is None else found.to(self._value.dtype)
 
     def add(self, other: "Tensor | SparseTensor") -> "SparseTensor":
-        """A dense column or row is added at the stored entries. A sparse operand gives the union."""
+        """A dense column or row is added at the stored entries. A sparse one gives the union."""
         if not isinstance(other, SparseTensor):
             return self._with(self._along(other) + (1 if self._value is None else self._value))
         return _joined(self.coo(), other.coo(), _enclosing(self, other), "sum")
