@@ -135,7 +135,7 @@ class Prepared(Operand):
     def dense_dim(self) -> int:
         return 0
 
-    def __repr__(self, *, tensor_contents: Any = None) -> str:
+    def __repr__(self, *, tensor_contents: Any = None) -> str:  # type: ignore[override]
         values = self._entries
         block = f", block={tuple(values.shape[1:])}" * (values.dim() > 1)
         device = f", device='{values.device}'" * (not values.is_cpu)
@@ -284,8 +284,8 @@ def released(parts: Parts) -> Tensor:
             "torch.func cannot hold; use its values() and with_values()"
         )
     if pattern.pointers is not None:
-        arrays = (x.to(torch.int64, copy=True) for x in (pattern.pointers, pattern.indices))
-        parts = parts.with_entries(pattern.like(*arrays, facts=pattern.facts), parts.values)  # type: ignore[misc]
+        rows, cols = (x.to(torch.int64, copy=True) for x in (pattern.pointers, pattern.indices))
+        parts = parts.with_entries(pattern.like(rows, cols, pattern.facts), parts.values)
     return wrap(parts)
 
 

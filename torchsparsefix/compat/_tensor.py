@@ -197,7 +197,8 @@ class SparseTensor:
         rows, cols = self.sparse_sizes()
         if not isinstance(other, Tensor) or other.shape not in ((rows, 1), (1, cols)):
             raise ValueError(f"expected a SparseTensor, or a tensor of ({rows}, 1) or (1, {cols})")
-        found = calls.gather(other.flatten(), self.coo()[0 if other.shape == (rows, 1) else 1])
+        row, col, _ = self.coo()
+        found = calls.gather(other.flatten(), row if other.shape == (rows, 1) else col)
         return found if self._value is None else found.to(self._value.dtype)
 
     def add(self, other: "Tensor | SparseTensor") -> "SparseTensor":
@@ -229,7 +230,7 @@ class SparseTensor:
             raise IndexError(f"dim must be from -2 to 1, not {dim}")
         if self._value is None and reduce == "mean":
             return value.new_ones(self.size(1 - dim % 2))
-        a = self._pattern.with_values(value)
+        a: Tensor = self._pattern.with_values(value)
         a = a if dim % 2 else a.t()
         return ops.spmm(a, value.new_ones(a.shape[1]), reduce)
 
