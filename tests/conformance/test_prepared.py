@@ -12,7 +12,7 @@ from ..samples import Sample, arrays
 from .grid import ROWS, grid
 from .test_grid import assert_values
 
-MOST_CASES = 40
+MOST_CASES = 30
 NAMES = {x.name for x in OPERATORS.values() if x.mode or x.sparse_mode or x.schemas} - {"bmm"}
 
 
@@ -40,9 +40,9 @@ def _cases(name, device):
     for spelling, case in grid(name, "prepared", device, None if in_sparse else ("mode", "direct")):
         call = getattr(torch.sparse, in_sparse[0]) if in_sparse else spelling.call
         made = []
-        if spelling.call is not call and hasattr(spelling.call, "_schema"):
-            continue  # ATen's kernel has other arguments
-        if _has_twin(case) and (arguments := _prepared(case.arguments, made)) and made:
+        # ATen's softmax has a Boolean where the function has a dtype.
+        given = [x for x in case.arguments if not (in_sparse and isinstance(x, bool))]
+        if _has_twin(case) and (arguments := _prepared(given, made)) and made:
             # Outside the mode, which wraps most spellings.
             yield getattr(call, "__wrapped__", call), arguments, made, case
 

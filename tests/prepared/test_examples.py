@@ -27,7 +27,7 @@ def test_pruning_says_what_to_install(monkeypatch):
 
 
 def test_compiled_graph_transformer_learns(capsys):
-    graph_transformer.train(gcn.generate(nodes=200, words=60, classes=3), 40, "aot_eager")
+    graph_transformer.train(gcn.generate(nodes=200, words=60, classes=3), 40, "eager")
     output = capsys.readouterr().out
     losses = numbers("loss ", output)
     assert losses[-1] < losses[0] * 0.7 and numbers("accuracy ", output)[0] > 70

@@ -20,19 +20,19 @@ def traced(function, **options):
     return torch.compile(function, fullgraph=True, backend="aot_eager", **options)
 
 
-def spellings(a, x):
+def spellings(a, x, is_dense=False):
     """Takes a 6 x 6 matrix, prepared or dense."""
     batch = torch.stack([x, x.sin()])
     return (
         a @ x
-        + (x.T @ a).T
+        + (x.T @ a.mT).T
         + a.t() @ x.cos()
         + torch.mm(a * 2, x)
         + (a @ x[:, 0])[:, None]
         + (a.T @ batch).sum(0)
         + F.linear(batch.mT, a, x[:, 1]).sum(0).T
         + (a * x[:, :1]).relu() @ x
-        + a.to_dense()[:, :3]
+        + (a if is_dense else a.to_dense())[:, :3]
     )
 
 
@@ -45,7 +45,7 @@ def with_gradients(function, *leaves):
 def test_every_spelling_compiles_with_dense_gradients(form):
     p, _ = matrix((6, 6), form)
     leaves = p.values().clone().requires_grad_(), randn(6, 3, requires_grad=True)
-    want = with_gradients(lambda v, x: spellings(dense_with(p, v), x), *leaves)
+    want = with_gradients(lambda v, x: spellings(dense_with(p, v), x, True), *leaves)
     closure = traced(lambda v, x: spellings(p.with_values(v), x))
     assert_close(with_gradients(closure, *leaves), want)
 
@@ -129,7 +129,8 @@ def test_transform_gives_the_dense_result(name, form):
     p, _ = matrix((6, 6), form)
     arguments = p.values().clone(), randn(6, 3)
     got = TRANSFORMS[name](lambda v, x: spellings(p.with_values(v), x), *arguments)
-    assert_close(got, TRANSFORMS[name](lambda v, x: spellings(dense_with(p, v), x), *arguments))
+    want = TRANSFORMS[name](lambda v, x: spellings(dense_with(p, v), x, True), *arguments)
+    assert_close(got, want)
 
 
 @pytest.mark.parametrize("name", TRANSFORMS)

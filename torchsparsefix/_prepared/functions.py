@@ -176,6 +176,8 @@ def _own_routes() -> dict[Any, Route]:
         for owner in (torch, Tensor):
             found = [getattr(owner, name, None) for name in names.split()]
             routes |= dict.fromkeys(filter(callable, found), route)
+    # The compiler's spellings of the properties.
+    routes |= dict.fromkeys((torch.ops.aten.numpy_T, torch.ops.aten.mT), transpose)
     return routes | {Tensor.data.__set__: _set_data}  # type: ignore[attr-defined]
 
 

@@ -20,6 +20,7 @@ from .._layouts.tensors import put_together
 from .._primitives import calls
 from .._primitives.facts import BITS
 from .._primitives.owned import OwnedPattern
+from .._primitives.pattern import packed_copy
 from .._torch import state
 from .._torch.state import hide_from_compiler
 from .._torch.subclass import Operand, without_torch_function
@@ -229,7 +230,7 @@ class SparsefixValues(torch.autograd.Function):
         if grad is None:
             return None
         # A leaf keeps these values and adds to them, so they must be its alone.
-        values = grad.to_dense().clone(memory_format=torch.contiguous_format)
+        values = packed_copy(grad.to_dense() if is_sparse(grad) else grad)
         return prepared(Parts(*ctx.outline, values))  # type: ignore[call-arg]
 
 
@@ -292,7 +293,7 @@ def released(parts: Parts) -> Tensor:
 def plain(p: Prepared) -> Tensor:
     """`p` as a CSR or BSR tensor of its own."""
     parts = by_rows(parts_of(p))
-    return released(parts.with_values(parts.values.clone(memory_format=torch.contiguous_format)))
+    return released(parts.with_values(packed_copy(parts.values)))
 
 
 def blank(parts: Parts) -> Prepared:
