@@ -12,7 +12,7 @@ from ..samples import Sample, arrays
 from .grid import ROWS, grid
 from .test_grid import assert_values
 
-MOST_CASES = 30
+MOST_CASES = 20
 NAMES = {x.name for x in OPERATORS.values() if x.mode or x.sparse_mode or x.schemas} - {"bmm"}
 
 

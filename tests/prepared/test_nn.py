@@ -168,3 +168,21 @@ def test_distributed_data_parallel_trains_it():
     finally:
         dist.destroy_process_group()
     assert_close(layer.values.grad, 2 * want)
+
+
+def test_distributed_data_parallel_takes_a_buffer_that_it_does_not_broadcast():
+    class Model(nn.Linear):
+        def forward(self, x):
+            return self.graph @ super().forward(x)
+
+    dist, (p, dense), model = torch.distributed, matrix(), Model(3, 1).double()
+    model.register_buffer("graph", p)
+    dist.init_process_group("gloo", store=dist.HashStore(), rank=0, world_size=1)
+    try:
+        parallel = nn.parallel.DistributedDataParallel(model, broadcast_buffers=False)
+        parallel(randn(6, 3)).sum().backward()
+        with pytest.raises(NotImplementedError, match="prepared matrix does not support"):
+            nn.parallel.DistributedDataParallel(model)
+    finally:
+        dist.destroy_process_group()
+    assert_close(model.bias.grad[0], dense.sum())

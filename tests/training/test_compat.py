@@ -61,7 +61,7 @@ def test_every_function_is_differentiable_twice():
         lambda v: compat.spmm(index, v[:, 0], 4, 4, v[:4]),
         lambda v: compat.spspmm(index, v[:, 0], index.flip(0), v[:, 1], 4, 4, 4)[1],
         lambda v: compat.transpose(index, v, 4, 4)[1],
-        *(lambda v, op=op: compat.coalesce(index, v, 4, 4, op)[1] for op in compat._OPS),
+        *(lambda v, op=op: compat.coalesce(index, v, 4, 4, op)[1] for op in compat._functions._OPS),
     ]
     inputs = torch.randn(len(value), 2, dtype=torch.float64, requires_grad=True)
     for function in functions:

@@ -13,7 +13,7 @@ from .._primitives.facts import VALID
 from .._primitives.faults import coordinate_fault
 from .._primitives.pattern import Pattern
 
-OPS = ("add", "sum", "mean", "min", "max", "mul")
+_OPS = ("add", "sum", "mean", "min", "max", "mul")
 
 
 def checked_pattern(name: str, index: Tensor, value: Tensor | None, m: int, n: int) -> Pattern:
@@ -112,8 +112,8 @@ def coalesce(
     (tensor([[0, 1],
             [1, 0]]), tensor([3, 4]))
     """
-    if op not in OPS:
-        raise ValueError(f"op must be one of {OPS}, not {op!r}")
+    if op not in _OPS:
+        raise ValueError(f"op must be one of {_OPS}, not {op!r}")
     return _coalesced(checked_pattern("index", index, value, m, n), value, op)
 
 
