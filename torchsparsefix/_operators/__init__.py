@@ -10,6 +10,7 @@ from . import (  # noqa: F401
     conversion,
     dropout,
     extremes,
+    masked_attention,
     mul,
     products,
     reductions,
