@@ -135,6 +135,7 @@ def table() -> list[Override]:
         for name, function in op.gradient.items():
             found += [_override(op, name, key, function=function) for key in SPARSE_KEYS]
     taken = {(entry.name, entry.key) for entry in found}
+    assert len(taken) == len(found), "two records override one kernel"
     for key in SPARSE_KEYS:
         names = [name for name in in_place_operators(key) if not name.startswith(_UNGUARDED)]
         stocks = [Override(x, key, lambda stock: stock) for x in names if (x, key) not in taken]

@@ -1,7 +1,6 @@
 """Sums, counts and norms over any dimensions. Unstored entries count as zeros."""
 
 import math
-from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -16,13 +15,11 @@ from .._layouts.tensors import compressed_arrays
 from .._primitives.backends import is_gpu
 from .._torch.state import is_tracked, running_formula
 from .extremes import shared_extreme
-from .pointwise import is_vector
 from .segments import (
     Dims,
     Segments,
     reduced_dims,
     refuse_huge_gradient,
-    require_modest_gradient,
     result_dtype,
 )
 
@@ -87,20 +84,10 @@ def _refuse_huge_sum(a: Tensor, *args: Any, **options: Any) -> None:
         refuse_huge_gradient(a)
 
 
-def expanded_gradient(grad: Parts, shape: Sequence[int], *, implicit: bool = False) -> Tensor:
-    """The `expand` in the formula of a sum whose result is sparse: a view of a dense vector."""
-    if running_formula() != "Sum" or not is_vector(grad.shape):
-        raise Unsupported
-    dense = densify(grad).expand(tuple(shape))
-    require_modest_gradient(dense)
-    return dense
-
-
 @operator(
     "sum",
     aten=["sum", "sum.dim_IntList"],
     mode=["sum"],
-    gradient={"expand": expanded_gradient},
     advice=_refuse_huge_sum,
     left_to_stock=_stock_sums,
     title="`sum`",

@@ -9,8 +9,10 @@ from torch import Tensor
 
 from .._dispatch.promotion import Number, always
 from .._dispatch.record import operator
+from .._layouts.dense import densify
 from .._layouts.elements import broadcast
 from .._layouts.parts import BLOCKED, COO, TRANSPOSED, Parts, Unsupported
+from .._torch.state import running_formula
 from .entries import (
     filtered,
     inserted,
@@ -23,6 +25,8 @@ from .entries import (
     sparse_dim,
     wrapped,
 )
+from .pointwise import is_vector
+from .segments import require_modest_gradient
 from .slicing import without_dim
 
 
@@ -146,9 +150,13 @@ def squeeze(input: Parts, *dims: Any, dim: int | Sequence[int] | None = None) ->
 @operator("expand", aten=["expand"], mode=["expand"], view=always, title="`expand`")
 def expand(
     input: Parts, *sizes: Any, size: Sequence[int] | None = None, implicit: bool = False
-) -> Parts:
+) -> Parts | Tensor:
     """Repeats the entries, so the result takes memory for each copy."""
     wanted = _integers(sizes, size)
+    if running_formula() == "Sum" and is_vector(input.shape):  # a view of a dense vector is smaller
+        gradient = densify(input).expand(wanted)
+        require_modest_gradient(gradient)
+        return gradient
     new = len(wanted) - input.dim()
     old = (*[1] * new, *input.shape)
     shape = tuple(old[d] if x == -1 and d >= new >= 0 else x for d, x in enumerate(wanted))

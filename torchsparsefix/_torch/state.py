@@ -103,7 +103,7 @@ def is_symbolic() -> bool:
 
 def is_ordinary(keys: Any, arguments: Sequence[Any]) -> bool:
     """Whether a call that has reached autograd's key with `keys` needs only its backend kernel."""
-    if keys.has(_PYTHON) or is_autocasting() or _is_transforming() or is_in_forward_mode():
+    if keys.has(_PYTHON) or is_autocasting() or is_transforming() or is_in_forward_mode():
         return False
     for argument in arguments:
         if isinstance(argument, Tensor) and argument.requires_grad:
