@@ -44,7 +44,7 @@ def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype)
     is_copy = a.layout is not COO and a.batch  # stacking the batches may have copied the values
     if dtype is not a.dtype or is_copy or not out.may_write(a.values):
         return False
-    if a.layout is COO and not is_gpu(a.values) and not a.validated().is_flagged:
+    if not is_gpu(a.values) and not a.validated().is_flagged and a.layout is COO:
         set_coalesced(out.tensor, False)
     a.values.mul_(b.clone() if isinstance(b, Tensor) else b)
     out.release_indices(a)
