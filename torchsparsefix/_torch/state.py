@@ -31,7 +31,7 @@ _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_disp
 is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
 _graph_task = find("_C._current_graph_task_id")
 _running_node = find("_C._current_autograd_node")
-find("autograd.graph.Node._sequence_nr")
+find("_C._FunctionBase._sequence_nr")
 _set_strategy, _Strategy, _SKIP = (
     find(f"_C._dynamo.eval_frame.{name}")
     for name in ("set_code_exec_strategy", "_FrameExecStrategy", "_FrameAction.SKIP")
