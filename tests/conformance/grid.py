@@ -76,6 +76,7 @@ ROWS = {
     "sddmm": [cases.sampled_products],
     "attention": [attentions],
     **INDEXING_ROWS,
+    "diagonal_copy": INDEXING_ROWS["diagonal"][:1],
 }
 
 

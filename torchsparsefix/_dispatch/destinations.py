@@ -60,6 +60,12 @@ class Destination:
             and operand.is_set_to(out)
         )
 
+    def holds(self, own: Parts) -> bool:
+        """Whether a write to the values of its parts reaches it. Stacking batches may copy them."""
+        is_stacked = own.layout is not COO and own.batch
+        is_copy = is_stacked and not writes.intersect(own.values, compressed_arrays(self.tensor)[2])
+        return not (is_copy or writes.overlaps_itself(own.values))
+
     def may_write(self, values: Tensor) -> bool:
         """Whether a call that keeps the pattern may write into these, the destination's values.
 
@@ -92,8 +98,13 @@ class Destination:
         if out.layout is torch.strided and is_expanded(out):
             raise RuntimeError(writes.OVERLAP)
 
-    def store(self, result: Array, operands: Sequence[object], *, is_elementwise: bool) -> None:
-        """`result` has values that nothing else uses."""
+    def store(
+        self, result: Array, operands: Sequence[object], *, is_elementwise: bool, keeps_order: bool
+    ) -> None:
+        """`result` has values that nothing else uses.
+
+        With `keeps_order`, an uncoalesced operand whose positions stay keeps its entries.
+        """
         out = self.tensor
         self.require_fit(operands, result.shape, result.dtype)
         require_same_device(out, result)
@@ -107,8 +118,12 @@ class Destination:
             raise RuntimeError(f"a dense result cannot be written into a {out.layout} tensor")
         else:
             own = next((x for x in operands if isinstance(x, Parts) and self.is_(x)), None)
+            result = result.to(out.dtype)
+            if keeps_order and own and own.layout is COO is result.layout and not own.is_flagged:
+                values = _in_order_of(own, result, keeps_repeats=True)
+                result = result if values is None else own.with_values(values)
             store = self._store_coo if out.layout is COO else self._store_compressed
-            store(result.to(out.dtype), own)
+            store(result, own)
 
     def _store_coo(self, result: Parts, own: Parts | None) -> None:
         out = self.tensor

@@ -246,5 +246,7 @@ class Gate:
         if is_product:
             shared(operands[0], out.tensor)
         if not (into and into(out, *operands, **options)):
-            out.store(function(*operands, **options), operands, is_elementwise=not is_product)
+            result = function(*operands, **options)
+            keeps_order = self.promotion is None  # sums and products are canonical
+            out.store(result, operands, is_elementwise=not is_product, keeps_order=keeps_order)
         return out.tensor

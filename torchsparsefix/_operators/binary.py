@@ -9,11 +9,19 @@ from torch import Tensor
 from .._dispatch.destinations import Destination
 from .._dispatch.promotion import Array, Number, Operand
 from .._dispatch.record import declare, operator
-from .._dispatch.writes import overlaps_itself
 from .._layouts.dense import densify
 from .._layouts.parts import COO, Parts, is_sparse
 from .._primitives.backends import is_gpu
-from .pointwise import as_dense, enlarged, is_vector, pointwise, result_shape, sampled, summed
+from .pointwise import (
+    as_dense,
+    enlarged,
+    is_vector,
+    map_in_place,
+    pointwise,
+    result_shape,
+    sampled,
+    summed,
+)
 from .reductions import vector_norm
 
 
@@ -40,9 +48,10 @@ def _divide_into(out: Destination, a: Operand, b: Operand, *, rounding_mode: Any
     is_number = not isinstance(b, Array) or (isinstance(b, Tensor) and b.dim() == 0)
     if not (isinstance(a, Parts) and out.is_(a) and a.layout is COO and is_number):
         return False
-    if overlaps_itself(a.values) or a.without_repeats() is not a:
+    if not out.holds(a):
         return False
-    a.values.copy_(a.values.clone().div_(b, rounding_mode=rounding_mode))  # type: ignore[arg-type]
+    divisor: Any = b
+    map_in_place(a, lambda x: x.copy_(x.clone().div_(divisor, rounding_mode=rounding_mode)))
     return True
 
 

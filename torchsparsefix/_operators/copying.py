@@ -1,8 +1,8 @@
 """A sparse tensor as part of a model: copied, loaded, cast with its module and batched."""
 
-import contextlib
 import copy
 import functools
+import warnings
 from typing import Any
 
 import torch
@@ -24,6 +24,7 @@ from .._torch.modules import (
     drop_cached_attributes,
     is_compressed,
     own_parameters,
+    reattach_hooks,
 )
 from .._torch.state import hide_from_compiler
 from .entries import result_of
@@ -115,8 +116,16 @@ def _cast_parameter(old: Parameter, fn: Function) -> Parameter:
         new.grad = grad if grad.layout is new.layout else grad.to_sparse()
     if is_alike:
         new.__dict__.update(old.__dict__)
-        with contextlib.suppress(RuntimeError):  # a graph or a view still uses the old one
+        try:
             torch.utils.swap_tensors(old, new)
+        except RuntimeError:
+            warnings.warn(
+                "a graph or a view still uses a compressed parameter, so the cast replaces it "
+                "with a new one; tie it and make its optimizer again",
+                stacklevel=2,
+            )
+        else:
+            reattach_hooks(old)
             return old
     return new
 
@@ -172,12 +181,13 @@ def _parameter_deepcopy(stock: Function) -> Function:
     return deepcopy
 
 
-def _collate(stock: Function) -> Function:
-    @functools.wraps(stock)
-    def collate(batch: Any, **options: Any) -> Any:
-        return torch.stack(list(batch)) if batch[0].layout in SPARSE else stock(batch, **options)
+def _batch(stock: Function, batch: Any, **options: Any) -> Any:
+    return torch.stack(list(batch)) if batch[0].layout in SPARSE else stock(batch, **options)
 
-    return collate
+
+def _collate(stock: Function) -> Function:
+    """No closure, since a loader pickles it for its workers."""
+    return functools.update_wrapper(functools.partial(_batch, stock), stock)
 
 
 SHIMS += [

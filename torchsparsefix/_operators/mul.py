@@ -20,7 +20,7 @@ from .._torch.state import is_in_backward
 from . import short_paths
 
 # Their sums of repeats change only by rounding if the repeats are promoted first.
-_WIDE = (torch.int64, torch.float32, torch.float64, torch.complex64)
+_WIDE = (torch.int32, torch.int64, torch.float32, torch.float64, torch.complex64)
 
 
 def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
@@ -41,8 +41,7 @@ def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
 def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype) -> bool:
     if not (isinstance(a, Parts) and out.is_(a)) or isinstance(b, Parts) or shape_of(b):
         return False
-    is_copy = a.layout is not COO and a.batch  # stacking the batches may have copied the values
-    if dtype is not a.dtype or is_copy or not out.may_write(a.values):
+    if dtype is not a.dtype or not (out.holds(a) and out.may_write(a.values)):
         return False
     if not is_gpu(a.values) and not a.validated().is_flagged and a.layout is COO:
         set_coalesced(out.tensor, False)

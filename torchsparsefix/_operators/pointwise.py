@@ -17,7 +17,8 @@ from .._layouts.dense import densify
 from .._layouts.elements import broadcast, broadcast_shapes
 from .._layouts.merge import intersection, union
 from .._layouts.parts import COO, Parts, Shape
-from .._layouts.sampling import sample_sparse
+from .._layouts.sampling import sample_sparse, spread
+from .._primitives import calls
 from .._torch.state import is_in_backward, running_formula
 
 OnValues = Callable[..., Tensor]
@@ -45,6 +46,18 @@ def is_vector(shape: Shape) -> bool:
 def summed(a: Parts) -> Parts:
     """Without repeats. As in stock, COO comes out coalesced and the others keep their order."""
     return a.canonical() if a.layout is COO else a.without_repeats()
+
+
+def map_in_place(a: Parts, function_: OnValues) -> None:
+    """Applies an in-place function to what `a` stores, and leaves its entries where they are."""
+    if calls.is_canonical(a.pattern):
+        function_(a.values)
+        return
+    _, order, offsets = calls.sort(a.pattern)
+    sums = function_(calls.segment_sum(a.values, order, offsets))
+    each = function_(a.values.clone())  # stock's way, if it is right
+    is_right = torch.equal(calls.segment_sum(each, order, offsets), sums)
+    a.values.copy_(each if is_right else spread(sums, order, offsets))
 
 
 def marks(a: Parts) -> Parts:

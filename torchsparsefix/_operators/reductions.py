@@ -53,12 +53,12 @@ def _total(
     return segments.result((totals / segments.length if is_mean else totals).to(dtype))
 
 
-def _sums_for_a_factor(layout: torch.layout) -> bool:
+def _sums_for_a_factor(layout: torch.layout, dense_dim: int) -> bool:
     """Whether autograd is summing the gradient of a broadcast operand, which should be dense.
 
-    As in stock, a factor of a COO tensor gets a sparse one.
+    As in stock, a factor of a COO tensor gets a sparse one, and so does the divisor of a table.
     """
-    formulas = ("Div",) if layout is COO else ("Mul", "Div")
+    formulas = ("Mul", "Div") if layout is not COO else () if dense_dim else ("Div",)
     return not torch.is_grad_enabled() and running_formula() in formulas
 
 
@@ -66,13 +66,14 @@ def _stock_sums(a: Tensor, *how: Any, dtype: Any = None, out: None) -> bool:
     """`how` is `dim` and `keepdim`, for the overload that has them."""
     dim, keepdim = how[0] if how else None, any(how[1:])
     if a.layout is COO and dim:
-        return a.dim() > 0 and not _sums_for_a_factor(COO)
-    is_linear = a.dtype is torch.int64 or _is_inexact(a.dtype)
-    if not ((is_linear and dtype in (None, a.dtype)) or (is_gpu(a) and a.layout is not COO)):
+        return a.dim() > 0 and not _sums_for_a_factor(COO, a.dense_dim())
+    is_linear = a.dtype in (torch.int32, torch.int64) or _is_inexact(a.dtype)
+    is_linear &= dtype in (None, a.dtype) or (a.dtype is torch.float32 and dtype is torch.float64)
+    if not (is_linear or (is_gpu(a) and a.layout is not COO)):
         return a.layout is COO and a.is_coalesced() and not how
     if not dim:
         return not how
-    if not (a.layout is CSR and a.dim() == 2 and keepdim) or _sums_for_a_factor(CSR):
+    if not (a.layout is CSR and a.dim() == 2 and keepdim) or _sums_for_a_factor(CSR, 0):
         return False
     pointers, indices, values = arrays = compressed_arrays(a)
     is_plain = pointers.dtype is indices.dtype and not (values.is_conj() or values.is_neg())
@@ -80,7 +81,8 @@ def _stock_sums(a: Tensor, *how: Any, dtype: Any = None, out: None) -> bool:
 
 
 def _refuse_huge_sum(a: Tensor, *args: Any, **options: Any) -> None:
-    if a.requires_grad and args and args[0] and not _stock_sums(a, *args, **options, out=None):
+    is_sparse_result = a.layout is COO or (a.layout is CSR and a.dim() == 2 and any(args[1:]))
+    if a.requires_grad and args and args[0] and not is_sparse_result:
         refuse_huge_gradient(a)
 
 
@@ -101,13 +103,15 @@ def sum_(
         is_sparse = not {*range(len(input.pattern.shape))} <= {*reduced_dims(dim, input.dim())}
     else:
         is_sparse = input.layout is CSR and input.is_matrix and keepdim and dim is not None
-    is_sparse = is_sparse and not _sums_for_a_factor(input.layout)
+    is_sparse = is_sparse and not _sums_for_a_factor(input.layout, input.dense_dim)
     return _total(input, dim, keepdim, dtype, is_mean=False, is_sparse=is_sparse)
 
 
 def _stock_sums_coo(a: Tensor, *args: Any, **options: Any) -> bool:
-    """Stock's formula refuses a dense gradient, so the CPU differentiates the sum itself."""
-    return not is_sparse(a) or (a.layout is COO and (is_gpu(a) or not is_tracked(a)))
+    """Stock's formula for `dim` refuses a dense gradient, so the CPU differentiates that itself."""
+    if not is_sparse(a) or a.layout is not COO:
+        return not is_sparse(a)
+    return is_gpu(a) or not (args and is_tracked(a)) or a.dense_dim() > 0
 
 
 @operator(
@@ -167,6 +171,8 @@ def _truth(function: Any, a: Parts, dim: Dims, keepdim: bool) -> Array:
         return a.with_values(a.values.bool().to(dtype, copy=True))
     if 0 in a.shape:
         return function(densify(a), dim=dim, keepdim=keepdim)  # type: ignore[no-any-return]
+    if function is torch.any and _is_whole(a, dim):
+        return _whole(a.without_repeats().values.any(), a, keepdim)
     segments, counts = _nonzero_counts(a, dim, keepdim)
     return segments.result((counts >= (1 if function is torch.any else segments.length)).to(dtype))
 

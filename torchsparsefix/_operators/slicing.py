@@ -190,11 +190,11 @@ def _refuse_huge_gradient(a: Tensor, *args: Any) -> None:
 
 @operator(
     "diagonal",
-    aten=["diagonal", "diagonal_copy"],
+    aten=["diagonal"],
     mode=["diagonal"],
     advice=_refuse_huge_gradient,
     view=always,
-    title="`diagonal`, and `diag` of a matrix",
+    title="`diagonal`",
 )
 def diagonal(input: Parts, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Tensor:
     dim1, dim2 = wrapped(dim1, input.dim()), wrapped(dim2, input.dim())
@@ -206,3 +206,12 @@ def diagonal(input: Parts, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Ten
     others = [dim for dim in range(a.dim()) if dim not in (dim1, dim2)]
     coords = [a.pattern.indices[dim] for dim in (*others, dim1 if offset >= 0 else dim2)]
     return densify(relabelled(a, coords, [*(a.shape[dim] for dim in others), length]))
+
+
+declare(
+    "diagonal_copy",
+    diagonal,
+    aten=["diagonal_copy"],
+    advice=_refuse_huge_gradient,
+    title="`diag` of a matrix",
+)

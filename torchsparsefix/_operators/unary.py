@@ -9,11 +9,10 @@ from torch import Tensor
 from .._dispatch.destinations import Destination
 from .._dispatch.promotion import Array
 from .._dispatch.record import declare
-from .._dispatch.writes import overlaps_itself
 from .._layouts.parts import COO, Parts
 from .._layouts.sampling import sample_dense, sample_sparse, spread
 from .._primitives import calls
-from .pointwise import OnValues, pointwise, summed, zeros_error
+from .pointwise import OnValues, map_in_place, pointwise, summed, zeros_error
 
 _ATEN = torch.ops.aten
 
@@ -58,16 +57,9 @@ def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., b
             raise zeros_error(name)
         if name == "abs" and a.dtype.is_complex:  # which has ``out=`` but no in-place form
             return False
-        if overlaps_itself(a.values) or (a.layout is not COO and a.batch):
+        if not out.holds(a):
             return False
-        if calls.is_canonical(a.pattern):
-            function_(a.values, *args, **options)
-        else:
-            _, order, offsets = calls.sort(a.pattern)
-            sums = function_(calls.segment_sum(a.values, order, offsets), *args, **options)
-            each = function_(a.values.clone(), *args, **options)  # stock's way, if it is right
-            is_right = torch.equal(calls.segment_sum(each, order, offsets), sums)
-            a.values.copy_(each if is_right else spread(sums, order, offsets))
+        map_in_place(a, lambda values: function_(values, *args, **options))
         return True
 
     return into
@@ -92,7 +84,9 @@ def _mapped_gradient(kernel: OnValues) -> Callable[..., Parts]:
 
 def _stock_maps_coo(a: Tensor, *args: Any, out: Tensor | None) -> bool:
     """Stock sums the repeats of COO, but not in place, and never those of another layout."""
-    return a.layout is COO and out is not a and (out is None or out.layout is COO)
+    if a.layout is not COO or out is a:
+        return a.layout is COO and a.is_coalesced()
+    return out is None or out.layout is COO
 
 
 def unary(
@@ -123,8 +117,8 @@ def unary(
         "family": "unary" * is_in_stock,
         "title": f"`{name}`",
     }
-    apply = _anywhere(name, function) if may_move else _on_entries(function)
-    declare(name, apply, **defaults | fields)
+    defaults["function"] = _anywhere(name, function) if may_move else _on_entries(function)
+    declare(name, **defaults | fields)
 
 
 def _stock_rounds(a: Tensor, *, out: Tensor | None, decimals: int | None = None) -> bool:
@@ -169,6 +163,7 @@ unary(
     "neg",
     (),
     aliases=["negative", "__neg__"],
+    function=lambda input: input.with_values(input.values.neg().contiguous()),
     out=["neg.out"],
     stock_first=lambda a, *, out=None: out is not None and out.layout is a.layout,
     refuses="bool",

@@ -19,6 +19,7 @@ parameters(SHALLOW_COPY_TEST)
 MODULE_CAST = "_apply"
 find(f"nn.Module.{MODULE_CAST}")
 
+_HOOKS = find("Tensor._backward_hooks"), find("Tensor._post_accumulate_grad_hooks")
 _keys_of = find("_C._dispatch_keys")
 _COMPRESSED, _PYTHON = find("_C.DispatchKey.SparseCsr"), find("_C.DispatchKey.Python")
 
@@ -32,3 +33,10 @@ def is_compressed(tensor: Tensor) -> bool:
 def own_parameters(module: Module) -> dict[str, Any]:
     """The module's very dict, in which a value may be None."""
     return module._parameters
+
+
+def reattach_hooks(tensor: Tensor) -> None:
+    """After `swap_tensors`, which leaves a tensor's hooks attached to its old contents."""
+    for hooks in _HOOKS:
+        if (found := hooks.__get__(tensor)) is not None:
+            hooks.__set__(tensor, found)

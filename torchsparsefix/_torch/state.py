@@ -39,6 +39,9 @@ _set_strategy, _Strategy, _SKIP = (
 _accumulation_hooks = find("Tensor._post_accumulate_grad_hooks")
 find("autograd.forward_ad._current_level")
 
+_ENGINE = find("autograd.graph._engine_run_backward").__code__
+_RELAYS = ("torchsparsefix.", "torch._compile", "torch._dynamo.")
+
 # Leaves room for a few dispatch modes between a function and the kernel that it reaches.
 _CALLER_DEPTH = 16
 
@@ -73,7 +76,20 @@ def running_formula() -> str:
     node = _running_node()
     if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
         return ""
-    return str(node.name()).rpartition("Backward")[0]
+    return str(node.name()).rpartition("Backward")[0] if _is_called_by_the_engine() else ""
+
+
+def _is_called_by_the_engine() -> bool:
+    """Not by a hook or a checkpoint's function, which run under a node too. A mode may relay it."""
+    frame: Any = sys._getframe(1)
+    callers: list[str] = []
+    while frame is not None and frame.f_code is not _ENGINE:
+        if frame.f_code.co_name == "__torch_dispatch__":
+            callers.clear()
+        elif not (module := frame.f_globals.get("__name__", "")).startswith(_RELAYS):
+            callers.append(module)
+        frame = frame.f_back
+    return not callers
 
 
 def is_called_by(function: Callable[..., Any]) -> bool:
