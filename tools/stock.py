@@ -42,7 +42,7 @@ def _try_from(start: Any, cases: list[tuple[str, Any, Any]], is_right: Any) -> N
     torchsparsefix.unpatch()
     for number in range(start.value, len(cases)):
         start.value = number + 1
-        signal.alarm(10)
+        signal.alarm(30)
         _, call, case = cases[number]
         try:
             got = call(*case.arguments, **case.options)
@@ -70,5 +70,6 @@ def shares(name: str) -> dict[str, int]:
 if __name__ == "__main__":
     warnings.simplefilter("ignore")
     torch.set_num_threads(1)
+    torch.testing.assert_close(torch.ones(1), torch.ones(1))  # its imports, once for all children
     _rows = (f' "{x.name}": {json.dumps(shares(x.name))}' for x in OPERATORS.values() if x.title)
     SHARES.write_text("{\n" + ",\n".join(_rows) + "\n}\n")

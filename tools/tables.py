@@ -1,5 +1,6 @@
 """Writes the manual's tables that come from the code: ``python -m tools.tables``."""
 
+import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -16,6 +17,10 @@ def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return _MARK + lines[0] + "|" + "---|" * len(heading) + "\n" + "".join(lines[1:])
 
 
+def _percentage(share: int | None) -> str:
+    return "" if share is None else f"{share}%"
+
+
 def support() -> str:
     heading = (
         "Call",
@@ -25,7 +30,10 @@ def support() -> str:
         "In the mode",
         "In `ops`",
         "Refuses, as dense",
+        "Stock, COO",
+        "Stock, compressed",
     )
+    shares = json.loads(Path(__file__).with_name("stock.json").read_text())
     rows = [
         (
             x.title,
@@ -34,6 +42,7 @@ def support() -> str:
                 for has in (x.aten, x.in_place, x.out, x.mode, x.name in ops.__all__)
             ),
             x.refuses,
+            *(_percentage(shares[x.name].get(kind)) for kind in ("coo", "compressed")),
         )
         for x in OPERATORS.values()
         if x.title
@@ -53,7 +62,7 @@ def routes() -> str:
     return _table(("Calls", "Route", "Stock's source"), rows)
 
 
-PAGES = {"docs/api.md": support, "docs/cuda.md": routes}
+PAGES = {"docs/calls.md": support, "docs/cuda.md": routes}
 
 if __name__ == "__main__":
     for _page, _make in PAGES.items():

@@ -285,6 +285,13 @@ VALUES = [
     do("torch.div({b}, {k}, out={A})", weight=0.3),
 ]
 
+PREPARED = [
+    let("torch.sparse.mm(prepared({a}), {x})", "masked({a}) @ {x}", weight=2),
+    let("torch.sparse.mm(prepared({a}).t(), {x})", "masked({a}).t() @ {x}"),
+    let("{x} @ (prepared({a}.detach()) * {k})", "{x} @ ({a}.detach() * {k})"),
+    let("prepared({a}).to_dense()", "masked({a}).clone()"),
+]
+
 STEPS = ELEMENTWISE + PRODUCTS + CONVERSIONS + VIEWS + ARRAYS + UPDATES + AUTOGRAD
-STEPS += BACKWARD + TRAINING + VALUES + INDEXING
+STEPS += BACKWARD + TRAINING + VALUES + INDEXING + PREPARED
 AFTER_BACKWARD = BACKWARD + TRAINING + [step for step in AUTOGRAD if "{learnt}" in step.code]

@@ -8,6 +8,8 @@ import torch.nn.functional as F  # noqa: F401
 from torch.utils.checkpoint import checkpoint  # noqa: F401
 from torch.utils.flop_counter import FlopCounterMode  # noqa: F401
 
+import torchsparsefix
+
 IMPORTS = {
     "copy": "import copy",
     "np": "import numpy as np",
@@ -54,6 +56,11 @@ def empty(a):
     """A matrix with no entries, in the layout of `a`."""
     blocks = (2, 2) if a.layout in (torch.sparse_bsr, torch.sparse_bsc) else None
     return torch.zeros(a.shape, dtype=a.dtype).to_sparse(layout=a.layout, blocksize=blocks)
+
+
+def prepared(a):
+    """Stock has no prepared matrix, so there it is the plain one."""
+    return torchsparsefix.prepare(a) if torchsparsefix.is_patched() else a
 
 
 def counter(t):

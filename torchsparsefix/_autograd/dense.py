@@ -1,6 +1,9 @@
 """Where dense tensors meet sparse gradients, and sparse tensors dense ones."""
 
+import itertools
+import sys
 import threading
+import traceback
 import warnings
 from typing import Any
 
@@ -12,6 +15,13 @@ from .._torch.state import hide_from_compiler, is_transforming
 
 _LARGE_GRADIENT_BYTES = 1 << 30
 _warned = threading.Event()
+
+
+def _own_frames() -> int:
+    """How deep the caller is in this package, which depends on the path that the call took."""
+    frames = traceback.walk_stack(sys._getframe(1))
+    callers = (frame.f_globals.get("__name__", "") for frame, _ in frames)
+    return len(list(itertools.takewhile(lambda name: name.startswith("torchsparsefix."), callers)))
 
 
 def warn_of_dense_gradient(*arguments: Tensor, **options: Any) -> None:
@@ -29,7 +39,7 @@ def warn_of_dense_gradient(*arguments: Tensor, **options: Any) -> None:
                 f"dense tensor of {size / 2**30:.1f} GiB. For a gradient at the stored entries "
                 "only, use torch.sparse.mm, torchsparsefix.ops.spmm or "
                 "`with torchsparsefix.sparse_mode():`.",
-                stacklevel=4,
+                stacklevel=_own_frames() + 1,
             )
 
 
