@@ -69,6 +69,16 @@ def _saved_counts(world, line):
     return [(x, x._nnz()) for x in tensors if KINDS["a"](x) and not x.is_sparse]
 
 
+def _is_accident(world, line):
+    """``add(a, a, out=b)`` alone gives `b` new arrays, and a hybrid sum can malform an alias."""
+    variables = world.variables
+    found = re.search(r"add\((t\d+), (t\d+), out=", line.code)
+    if found and variables[found[1]] is variables[found[2]]:
+        return True
+    tensors = [x for x in variables.values() if KINDS["a"](x) and x.is_sparse]
+    return any(len(x._indices()) != x.sparse_dim() for x in tensors)
+
+
 def _agreed_state(dense, stock, line):
     """Runs `line` in both worlds. Returns the state, or the name of the world that departed."""
     try:
@@ -86,7 +96,7 @@ def _agreed_state(dense, stock, line):
         return "stock"
     if difference(got, want) or any(tensor._nnz() != count for tensor, count in fixed):
         return "stock"
-    if re.search(r"add\((t\d+), \1, out=", line.code):  # here alone it gives `out` new arrays
+    if _is_accident(stock, line):
         return "stock"
     return {name: reading._replace(form=got[name].form) for name, reading in want.items()}
 

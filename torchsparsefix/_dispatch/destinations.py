@@ -117,7 +117,7 @@ class Destination:
         elif not isinstance(result, Parts):
             raise RuntimeError(f"a dense result cannot be written into a {out.layout} tensor")
         else:
-            own = next((x for x in operands if isinstance(x, Parts) and self.is_(x)), None)
+            own = next(iter([x for x in operands if isinstance(x, Parts) and self.is_(x)]), None)
             result = result.to(out.dtype)
             if keeps_order and own and own.layout is COO is result.layout and not own.is_flagged:
                 values = _in_order_of(own, result, keeps_repeats=True)
@@ -153,7 +153,8 @@ class Destination:
         values = None if own is None else _in_order_of(own, result, keeps_repeats=self.is_shared[1])
         if values is not None:
             return uninterrupted(*writes.values_steps(out, values))
-        is_unsorted = is_operand and own is not None and not calls.is_canonical(own.pattern)
+        grows = is_operand and own is not None and result.count > own.count
+        is_unsorted = grows and own is not None and not calls.is_canonical(own.pattern)
         tensor, steps = wrap(result), []
         base = base_of(out)
         if is_sparse(base) and writes.intersect(_first_array(base), _first_array(out)):
