@@ -19,12 +19,13 @@ class Failure(NamedTuple):
     variable: str | None = None
 
 
-def _is_form_open(name, line, reading):
+def _is_form_open(name, lines, reading):
     """Two results of zeros whose layout in stock is chance, and that it cannot form otherwise.
 
     They are a product with an empty matrix, and a second derivative that stock leaves dense.
     """
-    return not any(reading.elements) and ("sparse.mm" in line.code or name.endswith(".grad"))
+    is_product = any("sparse.mm" in line.code for line in lines)
+    return not any(reading.elements) and (is_product or name.endswith(".grad"))
 
 
 def failure_of(program):
@@ -41,8 +42,9 @@ def failure_of(program):
             return Failure(number, f"leaves an invalid tensor: {error}")
         if found := difference(got, want):
             return Failure(number, found[1], found[0])
+        lines = program.lines[: number + 1]
         for name, reading in want.items():
-            if got[name].form != reading.form and not _is_form_open(name, line, reading):
+            if got[name].form != reading.form and not _is_form_open(name, lines, reading):
                 return Failure(number, f"is stored as {got[name].form}, not {reading.form}", name)
     return None
 

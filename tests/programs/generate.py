@@ -55,28 +55,38 @@ class Program(NamedTuple):
     refused: int = 0  # lines that were drawn, and that dense tensors take and stock does not
 
 
-def _strided_counts(world):
-    """Compressed tensors on strided values. Stock resizes those over the memory in between."""
+def _fixed_counts(world, line):
+    """Compressed tensors whose entry count stock would change only by accident in this line.
+
+    It resizes strided values over the memory in between. Through an alias it also fills empty
+    arrays, which other tensors may hold, and changes what a graph has saved.
+    """
     tensors = [x for x in world.variables.values() if KINDS["a"](x) and not x.is_sparse]
-    return [(x, x._nnz()) for x in tensors if not x.detach().values().is_contiguous()]
+    is_alias = re.search(r"\.data|\.detach\(\)", line.code)
+    return [
+        (x, x._nnz())
+        for x in tensors
+        if not x.detach().values().is_contiguous()
+        or (is_alias and (not x._nnz() or _has_graph(world)))
+    ]
 
 
-def _saved_counts(world, line):
-    """Stock's backward pass sees a compressed tensor that `.data` emptied after it was saved."""
-    tensors = [x for x in world.variables.values() if KINDS["g"](x) or KINDS["a"](x)]
-    if ".data" not in line.code or all(x.is_leaf for x in tensors):
-        return []
-    return [(x, x._nnz()) for x in tensors if KINDS["a"](x) and not x.is_sparse]
+def _has_graph(world):
+    return any(not x.is_leaf for x in world.variables.values() if KINDS["g"](x))
 
 
 def _is_accident(world, line):
-    """``add(a, a, out=b)`` alone gives `b` new arrays, and a hybrid sum can malform an alias."""
+    """The other lines of "Known differences" in docs/drop_in.md."""
     variables = world.variables
-    found = re.search(r"add\((t\d+), (t\d+), out=", line.code)
-    if found and variables[found[1]] is variables[found[2]]:
-        return True
-    tensors = [x for x in variables.values() if KINDS["a"](x) and x.is_sparse]
-    return any(len(x._indices()) != x.sparse_dim() for x in tensors)
+    twice = re.search(r"add\((t\d+), (t\d+), out=", line.code)
+    alias = re.search(r"(div|neg|abs)\(.*out=(t\d+)\.d", line.code)
+    coo = [x for x in variables.values() if KINDS["a"](x) and x.is_sparse]
+    return (
+        (twice and variables[twice[1]] is variables[twice[2]])
+        or (alias and variables[alias[2]].is_sparse)
+        or (".data = " in line.code and _has_graph(world))
+        or any(len(x._indices()) != x.sparse_dim() for x in coo)
+    )
 
 
 def _agreed_state(dense, stock, line):
@@ -88,7 +98,7 @@ def _agreed_state(dense, stock, line):
         return "dense"
     if not all(max(map(abs, r.elements), default=0) < _LARGEST for r in want.values()):
         return "dense"
-    fixed = _strided_counts(stock) + _saved_counts(stock, line)
+    fixed = _fixed_counts(stock, line)
     try:
         stock.run(line)
         got = stock.state()

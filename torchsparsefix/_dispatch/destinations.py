@@ -150,7 +150,8 @@ class Destination:
             own = (own or take_apart(out, True)).validated() if out.shape == result.shape else None
         except RuntimeError:  # the destination of `out=` may hold anything
             own = None
-        values = None if own is None else _in_order_of(own, result, keeps_repeats=self.is_shared[1])
+        keeps_repeats = self.is_shared[1] or not compressed_arrays(out)[2].is_contiguous()
+        values = None if own is None else _in_order_of(own, result, keeps_repeats=keeps_repeats)
         if values is not None:
             return uninterrupted(*writes.values_steps(out, values))
         grows = is_operand and own is not None and result.count > own.count

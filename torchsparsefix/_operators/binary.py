@@ -9,6 +9,7 @@ from torch import Tensor
 from .._dispatch.destinations import Destination
 from .._dispatch.promotion import Array, Number, Operand
 from .._dispatch.record import declare, operator
+from .._dispatch.writes import replace_coo
 from .._layouts.dense import densify
 from .._layouts.parts import COO, Parts, is_sparse
 from .._primitives.backends import is_gpu
@@ -52,6 +53,8 @@ def _divide_into(out: Destination, a: Operand, b: Operand, *, rounding_mode: Any
         return False
     divisor: Any = b
     map_in_place(a, lambda x: x.copy_(x.clone().div_(divisor, rounding_mode=rounding_mode)))
+    if rounding_mode and not a.is_flagged:  # stock's result is coalesced
+        replace_coo(out.tensor, a.coalesced())
     return True
 
 
