@@ -270,12 +270,8 @@ VALUES = [
     let("{a}.norm()", weight=0.3),
     let("{a}.any().to({a}.dtype)", weight=0.3),
     # Each repeat in a mask gets the whole value, and a sum of uncoalesced tensors has repeats.
-    let(
-        "{x}.sparse_mask({a}.coalesce() if {a}.is_sparse else {a})", "{x} * ({a} != 0)", weight=0.5
-    ),
-    let(
-        "{a}.sparse_mask({b}.coalesce() if {b}.is_sparse else {b})", "{a} * ({b} != 0)", weight=0.5
-    ),
+    let("{x}.sparse_mask(unique({a}))", "{x} * ({a} != 0)", weight=0.5),
+    let("{a}.sparse_mask(unique({b}))", "{a} * ({b} != 0)", weight=0.5),
     let(
         "torch.sparse.softmax({a}, {dim})",
         "{a}.masked_fill({a} == 0, -1e9).softmax({dim}) * ({a} != 0)",

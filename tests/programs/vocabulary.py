@@ -58,6 +58,10 @@ def empty(a):
     return torch.zeros(a.shape, dtype=a.dtype).to_sparse(layout=a.layout, blocksize=blocks)
 
 
+def unique(a):
+    return a.coalesce() if a.is_sparse else a
+
+
 def prepared(a):
     """Stock has no prepared matrix, so there it is the plain one."""
     return torchsparsefix.prepare(a) if torchsparsefix.is_patched() else a
