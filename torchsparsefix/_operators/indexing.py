@@ -182,7 +182,9 @@ def _index_select_gradient(
         _refuse_assignment()
     assert isinstance(zeros, Parts) and zeros.source is not None
     lookup = _lookup(zeros, [*[None] * wrapped(dim, zeros.dim()), index.flatten()])
-    Destination(zeros.source).store(_scattered(zeros, lookup, grad), [zeros], is_elementwise=True)
+    Destination(zeros.source).store(
+        _scattered(zeros, lookup, grad), [zeros], is_elementwise=True, keeps_order=True
+    )
     return zeros
 
 

@@ -92,7 +92,7 @@ def mul(input: Operand, other: Operand, *, dtype: torch.dtype) -> Array:
     if not isinstance(b, Parts):
         return _scale(a, b, dtype)
     for scalar, scaled in ((b, a), (a, b)) if not (a.shape and b.shape) else ():
-        if not scalar.shape and scalar.count and (scaled.shape or scalar.count == 1):
+        if not scalar.shape and scalar.count and (scaled.shape or scalar.count == 1 < scaled.count):
             product = _scale(scaled, densify(scalar), dtype)
             is_laid_out = scalar is b or b.layout is COO  # as the first operand is
             return product if is_laid_out else convert(product, a.format).canonical()
