@@ -196,3 +196,10 @@ def test_an_empty_buffer_fills_through_its_data():
     buffer = torch.zeros(6, 6).to_sparse()
     buffer.data.add_(sparse(COO))
     assert_stands_for(buffer, dense())
+
+
+def test_a_momentum_update_through_data_lands_whole_on_shared_indices():
+    buffer = sparse(COO)
+    grad = build(COO, indices_of(buffer), values_of(buffer) * 4, is_coalesced=True)
+    buffer.data.mul_(0.5).add_(grad)
+    assert_stands_for(buffer, 4.5 * dense())

@@ -19,13 +19,15 @@ class Failure(NamedTuple):
     variable: str | None = None
 
 
-def _is_form_open(name, lines, reading):
+def _is_form_open(name, history, reading):
     """Two results of zeros whose layout in stock is chance, and that it cannot form otherwise.
 
     They are a product with an empty matrix, and a second derivative that stock leaves dense.
     """
-    is_product = any("sparse.mm" in line.code for line in lines)
-    return not any(reading.elements) and (is_product or name.endswith(".grad"))
+    if name.endswith(".grad") and not any(reading.elements):
+        return True
+    born = next(state[name] for _, state in history if name in state)
+    return not any(born.elements) and any("sparse.mm" in line.code for line, _ in history)
 
 
 def failure_of(program):
@@ -42,9 +44,9 @@ def failure_of(program):
             return Failure(number, f"leaves an invalid tensor: {error}")
         if found := difference(got, want):
             return Failure(number, found[1], found[0])
-        lines = program.lines[: number + 1]
+        history = list(zip(program.lines, program.states, strict=True))[: number + 1]
         for name, reading in want.items():
-            if got[name].form != reading.form and not _is_form_open(name, lines, reading):
+            if got[name].form != reading.form and not _is_form_open(name, history, reading):
                 return Failure(number, f"is stored as {got[name].form}, not {reading.form}", name)
     return None
 

@@ -78,7 +78,7 @@ class Destination:
     def release_indices(self, own: Parts) -> None:
         """Stock's add and mul leave a COO destination with indices that nothing else can change."""
         if own.layout is COO and self.is_shared[0]:
-            writes.replace_coo(self.tensor, own)
+            writes.own_indices(self.tensor, own)
 
     def require_fit(self, operands: Sequence[object], shape: Shape, dtype: torch.dtype) -> None:
         """Refuses what dense PyTorch refuses of a destination."""

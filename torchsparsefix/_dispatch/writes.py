@@ -69,11 +69,23 @@ def replace_coo(out: Tensor, parts: Parts) -> None:
         out.data = put_together(with_own_pattern(parts.with_values(packed_copy(parts.values))))
 
 
+def _can_set(*arrays: Tensor) -> bool:
+    return all(x.is_inference() == torch.is_inference_mode_enabled() for x in arrays)
+
+
+def own_indices(out: Tensor, parts: Parts) -> None:
+    """Gives a COO tensor a copy of its indices. Its `.data` and its `detach()` stay its aliases."""
+    with without_autograd():
+        if not _can_set(indices := coo_indices(out)):
+            return replace_coo(out, parts)
+        indices.set_(packed_copy(indices))
+
+
 def fill_coo(out: Tensor, parts: Parts) -> None:
     """As in stock, what an empty COO tensor gains shows in its `.data` and its `detach()` too."""
     with without_autograd():
         indices, values = coo_indices(out), coo_values(out)
-        if any(x.is_inference() != torch.is_inference_mode_enabled() for x in (indices, values)):
+        if not _can_set(indices, values):
             return replace_coo(out, parts)
         new = put_together(with_own_pattern(parts))
         uninterrupted(
