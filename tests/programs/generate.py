@@ -80,10 +80,12 @@ def _is_accident(world, line):
     variables = world.variables
     twice = re.search(r"add\((t\d+), (t\d+), out=", line.code)
     alias = re.search(r"(div|neg|abs)\(.*out=(t\d+)\.d", line.code)
+    lost = re.search(r"(t\d+)\.d\S+\.mul_\((?!1\)).*\.add_", line.code)
     coo = [x for x in variables.values() if KINDS["a"](x) and x.is_sparse]
     return (
         (twice and variables[twice[1]] is variables[twice[2]])
         or (alias and variables[alias[2]].is_sparse)
+        or (lost and variables[lost[1]].is_sparse)
         or (".data = " in line.code and _has_graph(world))
         or any(len(x._indices()) != x.sparse_dim() for x in coo)
     )
