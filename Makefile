@@ -11,14 +11,18 @@ INSTALLED := build/installed$(subst /,-,$(shell command -v $(PYTHON) || echo $(P
 # The package is installed by then, so this fetches only the extra's requirements.
 extra = $(PYTHON) -m pip install -q "torchsparsefix[$(1)]"
 
-.PHONY: demo test programs lint bench sanitize build wheel
+.PHONY: demo test sweeps programs lint bench sanitize build wheel
 
 demo: build
 	$(PYTHON) examples/gcn.py
 
 test: build
 	$(call extra,test)
-	$(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadgroup
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadgroup -m "not sweep"
+
+sweeps: build
+	$(call extra,test)
+	$(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadgroup -m sweep
 
 programs: build
 	$(PYTHON) -m tests.programs --count 20000

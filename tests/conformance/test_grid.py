@@ -38,6 +38,9 @@ WITH_KERNELS_OF_THEIR_OWN = [
     "sddmm",
 ]
 
+# tests/primitives covers the other instruction sets in every run.
+IN_EVERY_RUN = (backends.current(), "reference")
+
 
 def assert_values(case, got):
     tolerance = {"rtol": 0, "atol": 0} if case.is_exact else {}
@@ -127,7 +130,7 @@ def test_every_operator_has_a_row():
 @pytest.mark.parametrize(
     ("name", "backend"),
     [
-        (name, backend)
+        pytest.param(name, backend, marks=[] if backend in IN_EVERY_RUN else [pytest.mark.sweep])
         for name in ROWS
         for backend in backends.available()
         if backend == backends.current() or name in WITH_KERNELS_OF_THEIR_OWN

@@ -75,6 +75,7 @@ PLANTED = {
 }
 
 
+@pytest.mark.sweep
 @pytest.mark.parametrize("bug", PLANTED)
 def test_a_planted_bug_is_caught(bug, objects, tmp_path):
     changed, right, wrong, rebuilt, test, report = PLANTED[bug]
