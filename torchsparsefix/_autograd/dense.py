@@ -13,7 +13,7 @@ from torch import Tensor
 from .._layouts.parts import is_sparse
 from .._torch.state import hide_from_compiler, is_transforming
 
-_LARGE_GRADIENT_BYTES = 1 << 30
+LARGE_GRADIENT_BYTES = 1 << 30
 _warned = threading.Event()
 
 
@@ -32,7 +32,7 @@ def warn_of_dense_gradient(*arguments: Tensor, **options: Any) -> None:
     for operand, other in ((a, b), (b, a)):
         size = operand.numel() * operand.itemsize
         dense_gradient = operand.requires_grad and is_sparse(operand) and not is_sparse(other)
-        if dense_gradient and size > _LARGE_GRADIENT_BYTES:
+        if dense_gradient and size > LARGE_GRADIENT_BYTES:
             _warned.set()
             warnings.warn(
                 f"The gradient of this product's sparse {tuple(operand.shape)} operand will be a "

@@ -29,7 +29,7 @@ Arguments = Sequence[Any]
 Options = dict[str, Any]
 
 _checks_invariants = torch.sparse.check_sparse_tensor_invariants.is_enabled
-_DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)
+DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)
 
 
 class _Thread(threading.local):
@@ -147,7 +147,7 @@ class Gate:
                     _thread.is_in_stock = True
                     return stock(*args, **options)
                 except RuntimeError as error:  # what stock lacks, it refuses before any work
-                    if self.writes or isinstance(error, _DEVICE_ERRORS):
+                    if self.writes or isinstance(error, DEVICE_ERRORS):
                         raise
                 finally:
                     _thread.is_in_stock = False
@@ -163,7 +163,7 @@ class Gate:
             if not self.declines:
                 raise
         except (RuntimeError, IndexError) as error:
-            if not isinstance(error, _DEVICE_ERRORS) and (checks or not is_queued):
+            if not isinstance(error, DEVICE_ERRORS) and (checks or not is_queued):
                 named = (*zip(self.names, args, strict=False), *options.items())
                 raise_if_invalid(self.title, named)
             raise

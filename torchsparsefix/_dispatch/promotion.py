@@ -12,6 +12,10 @@ Array = Parts | Tensor
 Operand = Parts | Tensor | Number
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def shape_of(operand: Operand) -> tuple[int, ...]:
     return operand.shape if isinstance(operand, Array) else ()
 

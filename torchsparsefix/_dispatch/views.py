@@ -15,6 +15,7 @@ from torch import Tensor
 from .._layouts.parts import COO, SPARSE
 from .._torch.arrays import coo_values
 from .._torch.state import dispatches_in_python, is_symbolic, running_node, without_autograd
+from .gate import DEVICE_ERRORS
 from .record import Function, Operator
 
 # enter(stock, arguments, options), as `Gate.enter`.
@@ -67,7 +68,7 @@ def sharing_with_stock(operator: Operator, enter: Enter) -> Enter:
         if stock_first and stock_first(*args, **options):
             try:
                 result = stock(*args, **options)
-            except (torch.OutOfMemoryError, torch.AcceleratorError):
+            except DEVICE_ERRORS:
                 raise
             except RuntimeError:  # what stock lacks, it refuses before any write
                 pass

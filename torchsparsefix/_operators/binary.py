@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch.destinations import Destination
-from .._dispatch.promotion import Array, Number, Operand
+from .._dispatch.promotion import Array, Number, Operand, is_inexact
 from .._dispatch.record import declare, operator
 from .._dispatch.writes import replace_coo
 from .._layouts.dense import densify
@@ -26,16 +26,12 @@ from .pointwise import (
 from .reductions import vector_norm
 
 
-def _is_inexact(a: Array) -> bool:
-    return a.dtype.is_floating_point or a.dtype.is_complex
-
-
 def _stock_divides(a: Any, b: Any, *, rounding_mode: Any = None, out: Tensor | None) -> bool:
     """Stock divides COO by a number, entry by entry."""
     is_number = not isinstance(b, Tensor) or (b.dim() == 0 and not is_sparse(b))
     if not (is_sparse(a) and a.layout is COO and is_number and (out is None or is_sparse(out))):
         return False
-    if rounding_mode is None and (_is_inexact(a) or a.dtype in (torch.int32, torch.int64)):
+    if rounding_mode is None and (is_inexact(a.dtype) or a.dtype in (torch.int32, torch.int64)):
         return out is None or out.layout is COO
     return is_gpu(a) and a.is_coalesced()
 
@@ -79,7 +75,7 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     parts = enlarged(input, shape)
     if rounding_mode:
         parts = summed(parts)
-    elif not _is_inexact(parts):
+    elif not is_inexact(parts.dtype):
         parts = parts.without_repeats()
     divisor = sampled(
         densify(other) if isinstance(other, Parts) and not other.shape else other, parts

@@ -6,6 +6,7 @@ import torch
 from torch import Tensor
 
 from .._autograd.tensors import wrap
+from .._dispatch.promotion import is_inexact
 from .._dispatch.record import operator
 from .._layouts.parts import COO, Parts, Unsupported, is_sparse
 from .._primitives.backends import is_gpu
@@ -13,15 +14,11 @@ from .._primitives.backends import is_gpu
 _checks_invariants = torch.sparse.check_sparse_tensor_invariants.is_enabled
 
 
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
-
-
 def _needs_no_sum(a: Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> bool:
     """A GPU does not wait to learn whether a compressed matrix repeats a column."""
     if dtype is None or dtype is a.dtype or not is_sparse(a):
         return True
-    if _is_inexact(dtype) and (_is_inexact(a.dtype) or a.dtype in (torch.int32, torch.int64)):
+    if is_inexact(dtype) and (is_inexact(a.dtype) or a.dtype in (torch.int32, torch.int64)):
         return True
     return a.is_coalesced() if a.layout is COO else is_gpu(a) and not _checks_invariants()
 

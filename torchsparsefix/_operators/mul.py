@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._autograd.expanded import sample_factor
 from .._dispatch.destinations import Destination
-from .._dispatch.promotion import Array, Number, Operand, promoted, shape_of
+from .._dispatch.promotion import Array, Number, Operand, is_inexact, promoted, shape_of
 from .._dispatch.record import operator
 from .._layouts.convert import convert
 from .._layouts.dense import densify
@@ -25,7 +25,7 @@ _WIDE = (torch.int32, torch.int64, torch.float32, torch.float64, torch.complex64
 
 def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
     """Keeps the entries in their order, unless a dense factor enlarges the tensor."""
-    is_linear = a.dtype in _WIDE and (dtype.is_floating_point or dtype.is_complex)
+    is_linear = a.dtype in _WIDE and is_inexact(dtype)
     parts = a.with_values(a.values.to(dtype)) if is_linear and dtype is not a.dtype else a.to(dtype)
     if isinstance(factor, Tensor) and factor.dim():
         shape = broadcast_shapes(a.shape, factor.shape)

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._dispatch.promotion import Array, Number
+from .._dispatch.promotion import Array, Number, is_inexact
 from .._dispatch.record import AUTOGRAD_KEYS, COMPRESSED_KEYS, operator
 from .._layouts.dense import densify
 from .._layouts.elements import elements
@@ -22,10 +22,6 @@ from .segments import (
     refuse_huge_gradient,
     result_dtype,
 )
-
-
-def _is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
 
 
 def _widened(values: Tensor) -> Tensor:
@@ -67,7 +63,7 @@ def _stock_sums(a: Tensor, *how: Any, dtype: Any = None, out: None) -> bool:
     dim, keepdim = how[0] if how else None, any(how[1:])
     if a.layout is COO and dim:
         return a.dim() > 0 and not _sums_for_a_factor(COO, a.dense_dim())
-    is_linear = a.dtype in (torch.int32, torch.int64) or _is_inexact(a.dtype)
+    is_linear = a.dtype in (torch.int32, torch.int64) or is_inexact(a.dtype)
     is_linear &= dtype in (None, a.dtype) or (a.dtype is torch.float32 and dtype is torch.float64)
     if not (is_linear or (is_gpu(a) and a.layout is not COO)):
         return a.layout is COO and a.is_coalesced() and not how
@@ -278,7 +274,7 @@ def norm(
 def trace(input: Parts) -> Tensor:
     if input.dim() != 2:
         raise RuntimeError(f"trace: expected a matrix, but got tensor with dim {input.dim()}")
-    dtype = input.dtype if _is_inexact(input.dtype) else torch.int64
+    dtype = input.dtype if is_inexact(input.dtype) else torch.int64
     flat = elements(input.to(dtype), 0)
     rows, cols = flat.pattern.indices
     return flat.values.where(rows == cols, 0).sum()

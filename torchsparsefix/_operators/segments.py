@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd.dense import LARGE_GRADIENT_BYTES
 from .._dispatch.promotion import Array
 from .._layouts.convert import convert
 from .._layouts.elements import elements
@@ -18,8 +19,6 @@ from .._primitives.pattern import COALESCED, Pattern
 from .._torch.arrays import unmarked_view
 
 Dims = int | Sequence[int] | None
-
-_LARGE_GRADIENT_BYTES = 1 << 30
 
 
 def result_dtype(function: Callable[..., Tensor], a: Parts, *args: Any, **options: Any) -> Any:
@@ -35,7 +34,7 @@ def reduced_dims(dim: Dims, dims: int) -> list[int]:
 
 
 def require_modest_gradient(like: Tensor) -> None:
-    if like.numel() * like.itemsize > _LARGE_GRADIENT_BYTES:
+    if like.numel() * like.itemsize > LARGE_GRADIENT_BYTES:
         raise RuntimeError(
             f"PyTorch's gradient of this reduction is a dense {tuple(like.shape)} tensor. Call it "
             "in `with torchsparsefix.sparse_mode():` for a sparse one, or detach() the operand."

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._autograd.dense import LARGE_GRADIENT_BYTES
 from .._dispatch.promotion import Array, always
 from .._dispatch.record import declare, operator
 from .._layouts.dense import densify
@@ -25,8 +26,6 @@ from .entries import (
     with_coordinate,
     wrapped,
 )
-
-_LARGEST_DENSE_GRADIENT_BYTES = 1 << 30
 
 
 def _dim_of(a: Parts, dim: int, call: str) -> int:
@@ -181,7 +180,7 @@ _declare_triangle("tril", torch.le)
 def _refuse_huge_gradient(a: Tensor, *args: Any) -> None:
     """PyTorch's formula for a dense result sees no sparse tensor, so none of our kernels runs."""
     size = math.prod(a.shape) * a.itemsize
-    if a.requires_grad and torch.is_grad_enabled() and size > _LARGEST_DENSE_GRADIENT_BYTES:
+    if a.requires_grad and torch.is_grad_enabled() and size > LARGE_GRADIENT_BYTES:
         raise RuntimeError(
             f"the gradient of this diagonal would be a dense tensor of {size / 2**30:.1f} GiB; "
             "take it inside `with torchsparsefix.sparse_mode():`, or detach() the matrix"
