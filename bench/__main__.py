@@ -22,6 +22,8 @@ _NAMES = f"""
 A case is named ROW/VARIANT/MATRIX, as in csr-dense/width-64/stencil, or ROW/MATRIX.
 Rows: {", ".join(rows.ROWS)}.
 Matrices: power-law, uniform, stencil, pruned, tiny, and each file by its name.
+-k ^job chooses the calls of jobs, -k ^whole the whole jobs, and
+-k '^csr-(dense|vector|csr|gradients)' the plain products.
 -k ^small chooses the small calls, and -k ^few the few entries, which have a dtype for a matrix.
 With --device cuda and neither -k nor a path, the filter is {_GPU_FILTER}.
 The other measurements are import and memory/{{{",".join(footprint.WORKLOADS)}}}.
@@ -71,7 +73,7 @@ def _parse(argv: list[str] | None) -> argparse.Namespace:
     add("--no-peers", action="store_true", help="compare with stock PyTorch alone")
     add("--summary", action="store_true", help="leave out the table of every case")
     add("--json", type=_output, metavar="FILE", help="save the figures")
-    add("--chart", type=_output, metavar="FILE", help="draw them, as .svg or .png")
+    add("--chart", type=_output, metavar="FILE", help="draw the whole jobs, as .svg or .png")
     add("--load", type=Path, nargs="+", metavar="JSON", help="merge saved figures; run nothing")
     args = parser.parse_args(argv)
     if not 0.01 <= args.scale <= 100:

@@ -1,5 +1,6 @@
 """Brings results to one form and compares them, with dense torch calls only."""
 
+from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import torch
@@ -62,12 +63,29 @@ def product(matrix: Matrix, dense: Tensor, values: Tensor | None = None) -> Tens
     )
 
 
-def difference(actual: Any, expected: Any, tolerance: float | None = None) -> str | None:
-    """What is wrong with `actual`, if anything. The tolerance is relative, for each element."""
+@dataclass(frozen=True)
+class Reference:
+    """A matrix whose `@` is `product`, with a dense matrix or a vector."""
+
+    matrix: Matrix
+
+    def __matmul__(self, dense: Tensor) -> Tensor:
+        return product(self.matrix, dense.reshape(len(dense), -1)).view(-1, *dense.shape[1:])
+
+
+def difference(
+    actual: Any, expected: Any, tolerance: float | None = None, cancels: bool = False
+) -> str | None:
+    """What is wrong with `actual`, if anything.
+
+    The tolerance is relative to each element, or to the largest one if the work `cancels` terms.
+    """
     if isinstance(expected, tuple):
         if not isinstance(actual, tuple) or len(actual) != len(expected):
             return "it is not the expected kind of result"
-        found = (difference(*pair, tolerance) for pair in zip(actual, expected, strict=True))
+        found = (
+            difference(a, b, tolerance, cancels) for a, b in zip(actual, expected, strict=True)
+        )
         return next(filter(None, found), None)
     if not isinstance(actual, Tensor):
         return "it is not a dense array"
@@ -77,8 +95,12 @@ def difference(actual: Any, expected: Any, tolerance: float | None = None) -> st
             f"{expected.dtype} {tuple(expected.shape)}"
         )
     tolerance = tolerance or _TOLERANCES.get(expected.dtype)
+    largest = expected.abs().max() if cancels else None
     for a, b in zip(*(t.reshape(-1).split(_CHUNK) for t in (actual, expected)), strict=True):
-        right = a == b if tolerance is None else (a - b).abs_() <= b.abs().mul_(tolerance)
+        if tolerance is None:
+            right = a == b
+        else:
+            right = (a - b).abs_() <= tolerance * (b.abs() if largest is None else largest)
         if not right.all():
             first = right.logical_not().nonzero()[0, 0]
             return f"{a[first].item():.7g} in place of {b[first].item():.7g}"

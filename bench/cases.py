@@ -30,6 +30,7 @@ MOST_DENSE_ELEMENTS = 1 << 24
 MOST_MULTIPLICATIONS = 3_000_000
 MOST_BLOCKS = 100_000
 MOST_LOOKUPS = 100_000
+MOST_ATTENDED = 250_000
 MOST_LEAKED_BYTES_PER_TURN = 8 << 20
 
 LIMITS = [
@@ -41,9 +42,11 @@ LIMITS = [
     f"{MOST_DENSE_ELEMENTS:,} elements; for CSR @ CSR, up to {MOST_MULTIPLICATIONS:,} "
     f"multiplications; for BSR, up to {MOST_BLOCKS:,} entries. An embedding gradient has up to "
     f"{MOST_LOOKUPS:,} lookups, drawn from the matrix's column indices.",
+    f"Attention takes the leading rows up to {MOST_ATTENDED:,} entries. For it and the whole jobs, "
+    "columns wrap around so that the graph is square.",
 ]
 
-_INT32, _REDUCE, _CONVERTED = "stock, int32", "stock, reduce", "stock, to CSR"
+INT32, REDUCE, _CONVERTED = "stock, int32", "stock, reduce", "stock, to CSR"
 
 
 def both(call: Callable[[], Any]) -> list[Contender]:
@@ -62,10 +65,10 @@ def with_forced_route(case: Case) -> Case:
     return replace(case, contenders=[ours, replace(ours, name=FORCED, context=context), *others])
 
 
-def _routes(a: Matrix, calls: dict[str, Callable[[], Any]]) -> list[Contender]:
+def stock_routes(a: Matrix, calls: dict[str, Callable[[], Any]]) -> list[Contender]:
     """`reduce=` exists on the CPU alone."""
     on_cpu = a.device.type == "cpu"
-    return [Contender(name, call) for name, call in calls.items() if on_cpu or _REDUCE not in name]
+    return [Contender(name, call) for name, call in calls.items() if on_cpu or "reduce" not in name]
 
 
 def _summed(a: Tensor, x: Tensor) -> Tensor:
@@ -79,9 +82,9 @@ def _dense(a: Matrix, width: int = WIDTH) -> Tensor:
 def csr_product(a: Matrix, peers: Peers, width: int = WIDTH) -> Case:
     x, csr, narrow = _dense(a, width), a.csr(), a.csr(torch.int32)
     expected = answers.product(a, x)
-    routes = _routes(a, {_INT32: lambda: narrow @ x, _REDUCE: lambda: _summed(narrow, x)})
+    routes = stock_routes(a, {INT32: lambda: narrow @ x, REDUCE: lambda: _summed(narrow, x)})
     others = routes + peers.enter("product", expected, a, x)
-    return Case(both(lambda: csr @ x) + others, expected, [csr, x])
+    return Case(both(lambda: csr @ x) + others, expected, [csr, x], multiply_adds=a.entries * width)
 
 
 @contextlib.contextmanager
@@ -107,11 +110,11 @@ def deterministic_product(a: Matrix, peers: Peers, width: int = WIDTH) -> Case:
 def vector_product(a: Matrix, peers: Peers) -> Case:
     column, csr, narrow = _dense(a, 1), a.csr(), a.csr(torch.int32)
     x, expected = column[:, 0], answers.product(a, column)[:, 0]
-    routes = _routes(
-        a, {_INT32: lambda: narrow @ x, _REDUCE: lambda: _summed(narrow, column)[:, 0]}
+    routes = stock_routes(
+        a, {INT32: lambda: narrow @ x, REDUCE: lambda: _summed(narrow, column)[:, 0]}
     )
     others = routes + peers.enter("product", expected, a, x)
-    return Case(both(lambda: csr @ x) + others, expected, [csr, x])
+    return Case(both(lambda: csr @ x) + others, expected, [csr, x], multiply_adds=a.entries)
 
 
 def coo_product(a: Matrix, peers: Peers) -> Case:
@@ -119,18 +122,19 @@ def coo_product(a: Matrix, peers: Peers) -> Case:
     expected = answers.product(a, x)
     routes = {
         _CONVERTED: lambda: coo.to_sparse_csr() @ x,
-        f"{_REDUCE} after to CSR": lambda: _summed(coo.to_sparse_csr(), x),
+        f"{REDUCE} after to CSR": lambda: _summed(coo.to_sparse_csr(), x),
     }
-    others = _routes(a, routes) + peers.enter("product", expected, a, x)
-    return Case(both(lambda: coo @ x) + others, expected, [coo, x])
+    others = stock_routes(a, routes) + peers.enter("product", expected, a, x)
+    return Case(both(lambda: coo @ x) + others, expected, [coo, x], multiply_adds=a.entries * WIDTH)
 
 
 def transposed_product(a: Matrix, peers: Peers) -> Case:
     x, csr, narrow = positive(a.shape[0], WIDTH, device=a.device), a.csr(), a.csr(torch.int32)
     expected = answers.product(a.transposed(), x)
-    routes = _routes(a, {_INT32: lambda: narrow.t() @ x})
+    routes = stock_routes(a, {INT32: lambda: narrow.t() @ x})
     others = routes + peers.enter("product", expected, a, x, True)
-    return Case(both(lambda: csr.t() @ x) + others, expected, [csr, x])
+    contenders = both(lambda: csr.t() @ x) + others
+    return Case(contenders, expected, [csr, x], multiply_adds=a.entries * WIDTH)
 
 
 def _through_floats(a: Matrix, x: Tensor, finish: Callable[[Tensor], Tensor]) -> Case:
@@ -139,7 +143,7 @@ def _through_floats(a: Matrix, x: Tensor, finish: Callable[[Tensor], Tensor]) ->
     contenders = [
         Contender(OURS, lambda: csr @ x, context=patched),
         Contender(STOCK, lambda: finish(csr.float() @ x.float())),
-        Contender(_INT32, lambda: finish(kept @ x.float())),
+        Contender(INT32, lambda: finish(kept @ x.float())),
     ]
     return Case(contenders, finish(answers.product(a, x)), [csr, x])
 
@@ -147,8 +151,8 @@ def _through_floats(a: Matrix, x: Tensor, finish: Callable[[Tensor], Tensor]) ->
 def bfloat16_product(a: Matrix, peers: Peers) -> Case:
     a, x = a.astype(torch.bfloat16), _dense(a).bfloat16()
     case, narrow = _through_floats(a, x, Tensor.bfloat16), a.csr(torch.int32)
-    case.contenders += _routes(a, {_REDUCE: lambda: _summed(narrow, x)})
-    return case
+    case.contenders += stock_routes(a, {REDUCE: lambda: _summed(narrow, x)})
+    return replace(case, multiply_adds=a.entries * WIDTH)
 
 
 def boolean_product(a: Matrix, peers: Peers) -> Case:
@@ -178,19 +182,20 @@ def gradients(a: Matrix, peers: Peers, layout: str) -> Case:
     routes: dict[str, Callable[[], Any]]
     if layout == "csr":
         routes = {
-            _INT32: lambda: step(narrow),
-            _REDUCE: lambda: step(narrow, _summed),
-            f"{_REDUCE} with int64": lambda: step(sparse, _summed),
+            INT32: lambda: step(narrow),
+            REDUCE: lambda: step(narrow, _summed),
+            f"{REDUCE} with int64": lambda: step(sparse, _summed),
         }
     else:
         routes = {
             _CONVERTED: lambda: step(sparse.to_sparse_csr()),
-            f"{_REDUCE} after to CSR": lambda: step(sparse.to_sparse_csr(), _summed),
+            f"{REDUCE} after to CSR": lambda: step(sparse.to_sparse_csr(), _summed),
         }
         if (size := sparse.numel() * sparse.itemsize) > MOST_DENSE_GRADIENT_BYTES:
             stock.skip = f"its dense gradient takes {size / 2**30:.1f} GiB"
-    others = _routes(a, routes) + peers.enter("gradients", expected, a, x.detach(), upstream)
-    return Case([ours, stock, *others], expected, [sparse, x, upstream])
+    others = stock_routes(a, routes) + peers.enter("gradients", expected, a, x.detach(), upstream)
+    operands = sparse, x, upstream
+    return Case([ours, stock, *others], expected, operands, multiply_adds=3 * a.entries * WIDTH)
 
 
 def elementwise(a: Matrix, peers: Peers, operation: str, layout: str) -> Case:
@@ -208,7 +213,7 @@ def elementwise(a: Matrix, peers: Peers, operation: str, layout: str) -> Case:
     contenders = both(lambda: apply(left, right))
     if layout == "csr":
         narrow = a.csr(torch.int32), b.csr(torch.int32)
-        contenders += _routes(a, {_INT32: lambda: apply(*narrow)})
+        contenders += stock_routes(a, {INT32: lambda: apply(*narrow)})
     return Case(contenders + peers.enter(operation, expected, a, b), expected, [left, right])
 
 
@@ -264,11 +269,11 @@ def sparse_product(a: Matrix, peers: Peers) -> Case:
     expected = answers.entries(keys, a.values[first] * b.values[second])
 
     left, right, narrow = a.csr(), b.csr(), (a.csr(torch.int32), b.csr(torch.int32))
-    ours, *stock = both(lambda: left @ right) + _routes(a, {_INT32: lambda: torch.mm(*narrow)})
+    ours, *stock = both(lambda: left @ right) + stock_routes(a, {INT32: lambda: torch.mm(*narrow)})
     for contender in stock:
         contender.calls_per_turn = MOST_LEAKED_BYTES_PER_TURN / (8 * len(expected.keys) + 1)
     others = peers.enter("sparse_product", expected, a, b)
-    return Case([ours, *stock, *others], expected, [left, right])
+    return Case([ours, *stock, *others], expected, [left, right], multiply_adds=len(keys))
 
 
 def unusual_product(
@@ -277,7 +282,8 @@ def unusual_product(
     """CSR @ dense against stock alone, with a dense operand of another width, dtype or storage."""
     x = change(_dense(a, width))
     csr = a.astype(x.dtype).csr()
-    return Case(both(lambda: csr @ x), answers.product(a, x), [csr, x])
+    expected = answers.product(a, x)
+    return Case(both(lambda: csr @ x), expected, [csr, x], multiply_adds=a.entries * width)
 
 
 def block_product(a: Matrix, peers: Peers) -> Case:
@@ -285,12 +291,14 @@ def block_product(a: Matrix, peers: Peers) -> Case:
     rows, columns = (size + -size % BLOCK for size in a.shape)
     a = replace(a, shape=(rows, columns))
     x, bsr = _dense(a), a.bsr(BLOCK)
-    return Case(both(lambda: bsr @ x), answers.product(a, x), [bsr, x])
+    work = bsr.values().numel() * WIDTH
+    return Case(both(lambda: bsr @ x), answers.product(a, x), [bsr, x], multiply_adds=work)
 
 
 def reversed_product(a: Matrix, peers: Peers) -> Case:
     x, csr = positive(WIDTH, a.shape[0], device=a.device), a.csr()
-    return Case(both(lambda: x @ csr), answers.product(a.transposed(), x.T).T, [csr, x])
+    expected = answers.product(a.transposed(), x.T).T
+    return Case(both(lambda: x @ csr), expected, [csr, x], multiply_adds=a.entries * WIDTH)
 
 
 def dense_operation(a: Matrix, peers: Peers, apply: Callable[[Tensor], Tensor]) -> Case:

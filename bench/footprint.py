@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 from collections.abc import Callable
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -25,6 +26,7 @@ from .timing import clock, size_in_bytes
 
 NODES = 1_000_000
 PER_ROW = 10
+_GATHERED_BYTES = 1 << 20
 
 Call = Callable[[], Any]
 
@@ -81,6 +83,38 @@ def _coalesce(nodes: int) -> Call:
     return torch.sparse_coo_tensor(indices, values, (nodes, nodes)).coalesce
 
 
+def _gather(source: Tensor, places: Tensor) -> Call:
+    """Piece by piece into a buffer that stays in cache, so that only the reading can miss it."""
+    pieces = places.split(_GATHERED_BYTES // source[0].nbytes)
+    buffer = source[pieces[0]]
+
+    def call() -> Tensor:
+        for piece in pieces:
+            torch.index_select(source, 0, piece, out=buffer[: len(piece)])
+        return buffer
+
+    return call
+
+
+def _gather_rows(nodes: int, dtype: torch.dtype) -> Call:
+    """Those that a product reads, in its order."""
+    return _gather(torch.ones(nodes, WIDTH, dtype=dtype), _matrix(nodes).columns)
+
+
+def _copy_rows(nodes: int, dtype: torch.dtype) -> Call:
+    return torch.ones(nodes, WIDTH, dtype=dtype).clone
+
+
+def _gather_entries(nodes: int) -> Call:
+    """One array of indices in random order, as a sort leaves them to be read."""
+    return _gather(torch.arange(nodes * PER_ROW), torch.randperm(nodes * PER_ROW))
+
+
+def _copy_entries(nodes: int) -> Call:
+    """The two indices and the value of each."""
+    return torch.ones(nodes * PER_ROW, 5, dtype=torch.int32).clone
+
+
 WORKLOADS: dict[str, tuple[str, Callable[[int], Call]]] = {
     "learnable": ("Training step with learnable weights", _learnable),
     "csr-dense": ("CSR @ dense", lambda nodes: _product(nodes, "csr")),
@@ -90,7 +124,27 @@ WORKLOADS: dict[str, tuple[str, Callable[[int], Call]]] = {
     "csr-add": ("CSR + CSR", lambda nodes: _elementwise(nodes, torch.add)),
     "csr-mul": ("CSR * CSR", lambda nodes: _elementwise(nodes, torch.mul)),
     "coalesce": ("coalesce", _coalesce),
+    "gather-rows": ("A plain gather of dense rows", partial(_gather_rows, dtype=torch.float32)),
+    "copy-rows": ("A plain copy of dense rows", partial(_copy_rows, dtype=torch.float32)),
+    "gather-flags": ("A plain gather of Boolean rows", partial(_gather_rows, dtype=torch.bool)),
+    "copy-flags": ("A plain copy of Boolean rows", partial(_copy_rows, dtype=torch.bool)),
+    "gather-entries": ("A plain gather of entries", _gather_entries),
+    "copy-entries": ("A plain copy of entries", _copy_entries),
 }
+
+# A gather and a copy of the workload's data. Their work is linear, so the cache alone makes their
+# time grow faster than their size.
+YARDSTICKS = {
+    "csr-dense": ("gather-rows", "copy-rows"),
+    "coo-dense": ("gather-rows", "copy-rows"),
+    "boolean": ("gather-flags", "copy-flags"),
+    "coalesce": ("gather-entries", "copy-entries"),
+}
+
+
+def with_yardsticks(workloads: list[str]) -> list[str]:
+    needed = {*workloads, *(name for chosen in workloads for name in YARDSTICKS.get(chosen, ()))}
+    return [name for name in WORKLOADS if name in needed]
 
 
 def can_measure(device: str) -> bool:

@@ -34,6 +34,11 @@ class Matrix:
         values = positive(len(keys), device=keys.device)
         return Matrix(keys // shape[1], keys % shape[1], values, shape)
 
+    @staticmethod
+    def of_dense(dense: Tensor) -> "Matrix":
+        rows, columns = (index.contiguous() for index in dense.nonzero(as_tuple=True))
+        return Matrix(rows, columns, dense[rows, columns], (dense.shape[0], dense.shape[1]))
+
     @property
     def entries(self) -> int:
         return len(self.values)
@@ -67,6 +72,19 @@ class Matrix:
         end = int(self.pointers[count])
         shape = count, self.shape[1]
         return Matrix(self.rows[:end], self.columns[:end], self.values[:end], shape)
+
+    def graph(self, limit: int | None = None) -> "Matrix":
+        """A square matrix of the leading rows, up to `limit` entries. Columns wrap around."""
+        head = self if limit is None else self.head(self.pointers.diff(), limit)
+        nodes = head.shape[0]
+        if head.shape[1] == nodes:
+            return head
+        return Matrix.of(head.rows, head.columns % nodes, (nodes, nodes))
+
+    def with_loops(self) -> "Matrix":
+        nodes = torch.arange(min(self.shape), device=self.device)
+        rows, columns = torch.cat([self.rows, nodes]), torch.cat([self.columns, nodes])
+        return Matrix.of(rows, columns, self.shape)
 
     def coo(self) -> Tensor:
         indices = torch.stack([self.rows, self.columns])

@@ -6,13 +6,15 @@ A peer has a method for each operation that it offers. The method returns the ca
 import importlib
 import importlib.metadata
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from . import answers
+from . import answers, mkl
+from .by_hand import KeptTranspose
 from .matrices import Matrix
 from .timing import Contender
 
@@ -26,11 +28,14 @@ class Peer:
     thread_pool = "torch"
 
     def __init__(self) -> None:
-        self.library = importlib.import_module(self.module)
+        self.library = self.load()
         self.version = importlib.metadata.version(self.distribution)
 
+    def load(self) -> Any:
+        return importlib.import_module(self.module)
+
     def set_threads(self, count: int) -> None:
-        """Only a peer with a thread pool of its own has anything to set."""
+        """Only a peer that keeps its own count of threads has anything to set."""
 
     def read(self, result: Any, like: Any) -> Any:
         """`result` in the form of `like`, the expected answer."""
@@ -75,6 +80,17 @@ class SciPy(Peer):
 
     def to_dense(self, a: Matrix) -> Call:
         return self._csr(a).toarray
+
+    def select_rows(self, a: Matrix, rows: Tensor) -> Call:
+        matrix = self._csr(a)
+        chosen = rows.numpy().astype(matrix.indices.dtype)
+        return lambda: matrix[chosen]
+
+    def sum(self, a: Matrix, dim: int) -> Call:
+        return partial(self.library.csr_array(self._csr(a)).sum, dim)
+
+    def iterated(self, a: Matrix, program: Callable[..., Any], arrays: Sequence[Tensor]) -> Call:
+        return partial(program, self._csr(a), *(array.numpy() for array in arrays))
 
 
 class GraphBLAS(Peer):
@@ -186,6 +202,32 @@ class TorchSparse(Peer):
         return call
 
 
+class Mkl(Peer):
+    """Its handles are inspected and optimised, so it meets prepared matrices only."""
+
+    name, distribution = "MKL, optimised", "mkl"
+
+    def load(self) -> Any:
+        return mkl.load()
+
+    def set_threads(self, count: int) -> None:
+        self.library.MKL_Set_Num_Threads(count)
+
+    def read(self, result: Any, like: Any) -> Any:
+        return answers.of_torch(result)
+
+    def iterated(self, a: Matrix, program: Callable[..., Any], arrays: Sequence[Tensor]) -> Call:
+        return partial(program, mkl.Handle(self.library, a.csr(), [1]), *arrays)
+
+    def trained(self, a: Matrix, step: Callable[[Any], Any], widths: Sequence[int]) -> Call:
+        handles = (mkl.Handle(self.library, m.csr(), widths) for m in (a, a.transposed()))
+        return partial(step, KeptTranspose(*handles))
+
+    def first_product(self, a: Matrix, x: Tensor, width: int) -> Call:
+        csr = a.csr()
+        return lambda: mkl.Handle(self.library, csr, [width]) @ x
+
+
 class Peers:
     def __init__(self, members: Iterable[Peer] = ()) -> None:
         self.members = list(members)
@@ -193,7 +235,7 @@ class Peers:
     @staticmethod
     def installed() -> "Peers":
         members = []
-        for kind in (SciPy, GraphBLAS, TorchSparse):
+        for kind in (SciPy, GraphBLAS, TorchSparse, Mkl):
             try:
                 members.append(kind())
             except (ImportError, OSError) as error:  # absent, or built for another PyTorch

@@ -73,7 +73,7 @@ def set_up(a: Matrix, peers: Peers, layout: str) -> Case:
 
 
 def pruned_layer(
-    share: float, tokens: int, device: str, shape: tuple[int, int] = (3072, 768)
+    device: str, share: float, tokens: int, shape: tuple[int, int] = (3072, 768)
 ) -> Case:
     """A forward pass. Stock is dense `F.linear` with the same weights, that share of them zeros."""
     weight = positive(*shape, device=device) * (torch.rand(shape, device=device) >= share)
@@ -83,4 +83,7 @@ def pruned_layer(
         Contender(OURS, lambda: layer(x), context=patched),
         Contender(STOCK, lambda: F.linear(x, weight, bias)),
     ]
-    return Case(contenders, F.linear(x.double(), weight.double(), bias.double()).float())
+    expected = F.linear(x.double(), weight.double(), bias.double()).float()
+    a = Matrix.of_dense(weight)
+    operands = a.csr(torch.int32), x, bias
+    return Case(contenders, expected, operands, multiply_adds=a.entries * tokens)

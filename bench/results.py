@@ -1,6 +1,7 @@
 """The record of a run, its JSON form and its summaries."""
 
 import json
+import re
 import statistics
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -8,12 +9,18 @@ from typing import NamedTuple
 
 OURS, STOCK, COPY = "ours", "stock", "copy"
 FORCED = "ours, forced"  # on a GPU: our kernels, whichever route the call takes by default
+ANY = ".*"
 TINY = "tiny"
+BYTES, MULTIPLY_ADDS = "bytes", "multiply-adds"
 
 
 @dataclass
 class Timing:
-    """One case: median seconds by contender, and the reason for each contender that has none."""
+    """One case: median seconds by contender, and the reason for each contender that has none.
+
+    The `floor` is the seconds of a copy of `bytes`, or of `multiply_adds` at a dense product's
+    rate, whichever is longer. `bound` names that one, and `distance` is our time over the floor.
+    """
 
     row: str
     variant: str
@@ -24,16 +31,25 @@ class Timing:
     unsteady: list[str] = field(default_factory=list)
     first_call: float = 0.0
     bytes: int = 0
+    multiply_adds: int = 0
+    floor: float | None = None
+    bound: str | None = None
+    distance: float | None = None
 
     @property
     def name(self) -> str:
         return "/".join(filter(None, (self.row, self.variant, self.matrix)))
 
+    def fastest(self, names: str) -> str | None:
+        """The fastest of the other contenders whose names match this regular expression."""
+        rivals = (name for name in self.seconds if name not in (OURS, FORCED, COPY))
+        matching = (name for name in rivals if re.fullmatch(names, name))
+        return min(matching, key=self.seconds.__getitem__, default=None)
+
     @property
     def best_rival(self) -> str | None:
         """The fastest of all other contenders, if stock is not the only one."""
-        rivals = [name for name in self.seconds if name not in (OURS, FORCED, COPY)]
-        return min(rivals, key=self.seconds.__getitem__) if set(rivals) - {STOCK} else None
+        return self.fastest(ANY) if self.seconds.keys() - {OURS, FORCED, COPY, STOCK} else None
 
     def speedup(self, over: str | None, of: str = OURS) -> float | None:
         if over not in self.seconds or of not in self.seconds:
@@ -97,8 +113,8 @@ class Results:
 
 
 def speedups(timings: list[Timing], over: str | None) -> list[float]:
-    """Over the named contender where it ran, or with None over each case's best rival."""
-    found = (timing.speedup(over or timing.best_rival) for timing in timings)
+    """Over the fastest contender that `over` matches, or with None over each case's best rival."""
+    found = (t.speedup(t.fastest(over) if over else t.best_rival) for t in timings)
     return [ratio for ratio in found if ratio is not None]
 
 

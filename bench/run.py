@@ -15,7 +15,7 @@ import torchsparsefix
 from examples import gcn
 from torchsparsefix._primitives import backends
 
-from . import cases, few, footprint, matrices, prepared, rows
+from . import cases, few, footprint, jobs, matrices, prepared, rows, whole
 from .peers import Peers
 from .results import FORCED, STOCK, TINY, Results, Timing
 from .tables import threads_in_words, times
@@ -25,6 +25,7 @@ _EFFORT = Effort(rounds=5, turn=0.012, budget=0.1)
 # For the few-entries cases, which are many, and for a GPU, where time is dear.
 _BRIEF_EFFORT = Effort(rounds=5, turn=0.004, budget=0.015, attempts=2)
 _QUICK_EFFORT = Effort(rounds=3, turn=0.003, budget=0, attempts=2)
+_VENDORS = {"AuthenticAMD": "AMD", "GenuineIntel": "Intel"}
 
 
 @dataclass
@@ -43,14 +44,16 @@ class Options:
         return 0.1 if self.quick else 1
 
 
-def _processor() -> str:
+def _processor(item: str) -> str:
     info = Path("/proc/cpuinfo")
-    found = re.search(r"model name\s*: (.*)", info.read_text()) if info.exists() else None
+    found = re.search(rf"{item}\s*: (.*)", info.read_text()) if info.exists() else None
     return found[1] if found else platform.processor() or platform.machine()
 
 
 def describe(options: Options) -> dict[str, str]:
-    setup = {"device": options.device, "CPU": _processor(), "backend": backends.current()}
+    setup = {"device": options.device, "CPU": _processor("model name")}
+    setup["vendor"] = _VENDORS.get(_processor("vendor_id"), "other")
+    setup["backend"] = backends.current()
     if options.device == "cuda":
         setup["GPU"] = torch.cuda.get_device_name()
         setup["backend"] = "native" if backends.is_native("cuda") else "reference"
@@ -92,7 +95,11 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     def few_entries(build: Callable[..., Case], dtype: str) -> Case:
         return build(few_operands(dtype))
 
-    others = rows.ROUTES + rows.CLIFFS + rows.PREPARED
+    def model(build: Callable[..., Case], name: str) -> Case:
+        torch.manual_seed(0)
+        return build(options.device)
+
+    others = [*rows.ROUTES, *rows.CLIFFS, *rows.PREPARED, *rows.JOBS, rows.SET_UP, *rows.ON_GRAPHS]
     groups: list[tuple[str, list[rows.Row], Callable[..., Case]]] = [
         (name, rows.OPERATIONS + (rows.DENSE if name == TINY else others), operation)
         for name in makers
@@ -103,7 +110,11 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     ]
     groups += [(dtype, rows.FEW, few_entries) for dtype in few.DTYPES]
     groups += [(name, [rows.TRAINING], training) for name in graphs or ["generated"]]
-    groups += [(prepared.LAYER, [rows.PRUNED], lambda build, name: build(options.device))]
+    groups += [
+        (prepared.LAYER, [rows.PRUNED], model),
+        ("x".join(map(str, jobs.WEIGHT)), rows.LAYERS, model),
+        (whole.TRANSFORMER, [rows.TRANSFORMER], model),
+    ]
     for threads in options.threads:
         for name, group, make in groups:
             for row in group:
@@ -131,8 +142,11 @@ def _measure(build: Callable[[], Case], timing: Timing, options: Options, result
         results.failures[timing.name] = str(error).strip().partition("\n")[0]
         return f"FAILED: {results.failures[timing.name]}"
     results.timings.append(timing)
-    rivals = dict.fromkeys(name for name in (STOCK, timing.best_rival) if name in timing.seconds)
+    shown = STOCK, timing.fastest(rows.ROWS[timing.row].baseline.names), timing.best_rival
+    rivals = dict.fromkeys(name for name in shown if name in timing.seconds)
     notes = [f"{times(timing.speedup(name))} {name}" for name in rivals]
+    if timing.distance:
+        notes.append(f"takes {times(timing.distance)} the floor")
     if forced := timing.speedup(STOCK, of=FORCED):
         notes.append(f"forced {times(forced)} {STOCK}")
     notes += [f"{name} {reason}" for name, reason in timing.excluded.items()]
@@ -143,7 +157,8 @@ def _measure(build: Callable[[], Case], timing: Timing, options: Options, result
 def run(options: Options, results: Results) -> None:
     """Adds to `results` as it goes, so that an interrupted run keeps what it has measured."""
     plan = list(_plan(options, results))
-    workloads = [name for name in footprint.WORKLOADS if options.filter.search(f"memory/{name}")]
+    chosen = [name for name in footprint.WORKLOADS if options.filter.search(f"memory/{name}")]
+    workloads = footprint.with_yardsticks(chosen)
     imports = options.filter.search("import")
     if not (plan or workloads or imports):
         raise gcn.BadInput(f"no case on {options.device} matches {options.filter.pattern!r}")

@@ -32,13 +32,14 @@ def product(a: Matrix, peers: Peers, form: str, dtype: torch.dtype) -> Case:
     left = a.transposed() if form in ("transposed", "reversed") else a
     x = positive(left.shape[1], 1 if form == "vector" else WIDTH, device=a.device).to(dtype)
     sparse, expected = a.coo() if form == "coo" else a.csr(), answers.product(left, x).to(dtype)
+    work = a.entries * x.shape[1]
     if form == "vector":
         x, expected = x[:, 0], expected[:, 0]
     if form == "reversed":
         x = x.T.contiguous()
-        return Case(both(lambda: x @ sparse), expected.T, [sparse, x])
+        return Case(both(lambda: x @ sparse), expected.T, [sparse, x], multiply_adds=work)
     call = (lambda: sparse.t() @ x) if form == "transposed" else (lambda: sparse @ x)
-    return Case(both(call), expected, [sparse, x])
+    return Case(both(call), expected, [sparse, x], multiply_adds=work)
 
 
 def constant_step(
@@ -54,7 +55,7 @@ def constant_step(
         out = multiply(sparse, x)
         return out, *torch.autograd.grad(out, x, upstream)
 
-    return Case(both(step), expected, [sparse, x, upstream])
+    return Case(both(step), expected, [sparse, x, upstream], multiply_adds=2 * a.entries * WIDTH)
 
 
 def scaling(a: Matrix, peers: Peers, layout: str) -> Case:

@@ -1,13 +1,20 @@
 """The results as Markdown. A figure that misses its target is in bold."""
 
+from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
 from . import cases, few, footprint, rows
-from .results import COPY, FORCED, OURS, STOCK, Results, Timing, mean, speedups
+from .peers import Mkl
+from .results import ANY, COPY, FORCED, OURS, STOCK, Results, Timing, Usage, mean, speedups
 from .rows import ROWS, Row
 from .timing import MOST_SPREAD
 
 _ROUTE_MARGIN = 1.1
+_FLOOR = "Time, x the floor"
+_FLOOR_NOTE = (
+    "The floor is the time of a copy of the inputs' and outputs' bytes, or of the multiply-adds at "
+    "the rate of a dense product, whichever is longer."
+)
 
 
 def threads_in_words(count: int) -> str:
@@ -54,36 +61,80 @@ def _bandwidth(timings: list[Timing]) -> str:
     return " / ".join(f"{rate:.1f}" for rate in rates if rate)
 
 
+def _distance(timings: list[Timing]) -> str:
+    """From the floor, with what binds in most of the cases."""
+    bounds = Counter(timing.bound for timing in timings if timing.distance)
+    distance = mean([timing.distance for timing in timings if timing.distance])
+    return f"{times(distance)} ({bounds.most_common(1)[0][0]})" if bounds else ""
+
+
 def _worst(row: Row, timings: list[Timing]) -> str:
-    compared = [(ratio, _case(t)) for t in timings if (ratio := t.speedup(STOCK)) is not None]
+    names = row.baseline.names
+    compared = [(ratio, _case(t)) for t in timings for ratio in speedups([t], names)]
     if not compared:
         return ""
     ratio, case = min(compared)
-    return f"{_against(ratio, row.floor)} ({case})"
+    return f"{_against(ratio, row.least if names == STOCK else None)} ({case})"
 
 
 def _summary(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[str]]:
     for row in chosen:
         if timings := results.of(row.key, threads):
-            target = row.targets[results.setup["device"]]
+            target = row.target(results.setup)
             over_stock = speedups(timings, STOCK)
             partial = f" ({len(over_stock)} of {len(timings)})" * (len(over_stock) < len(timings))
             yield [
                 row.title,
-                _against(mean(over_stock), target.stock) + partial,
-                f"{target.stock or ''}",
+                _against(mean(over_stock), target.baseline) + partial,
+                f"{target.baseline or ''}",
                 _against(mean(speedups(timings, None)), target.best),
                 f"{target.best or ''}",
                 _worst(row, timings),
                 _bandwidth(timings),
+                _distance(timings),
             ]
+
+
+def _strongest(timings: list[Timing]) -> str:
+    """The speed-up over each case's fastest other contender, and who that was how often."""
+    winners = Counter(filter(None, (timing.fastest(ANY) for timing in timings)))
+    counts = "; ".join(f"{name}: {count}" for name, count in winners.most_common())
+    return f"{times(mean(speedups(timings, ANY)))} ({counts})" if winners else ""
+
+
+def _jobs(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[str]]:
+    for row in chosen:
+        if timings := results.of(row.key, threads):
+            target = row.target(results.setup).baseline
+            yield [
+                row.title,
+                row.baseline.title,
+                _against(mean(speedups(timings, row.baseline.names)), target),
+                f"{target or ''}",
+                _strongest(timings),
+                _worst(row, timings),
+                _distance(timings),
+            ]
+
+
+def _set_up(results: Results, threads: int) -> Iterator[list[str]]:
+    for timing in results.of(rows.SET_UP.key, threads):
+        seconds = map(timing.seconds.get, (OURS, Mkl.name))
+        yield [_case(timing), *map(_duration, seconds), times(timing.speedup(Mkl.name))]
+
+
+def _too_slow(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads):
+            if (ratio := timing.speedup(STOCK)) is not None and ratio < row.least:
+                yield [f"`{timing.name}`", times(ratio), f"{row.least}", _distance([timing])]
 
 
 def _few(results: Results, threads: int) -> Iterator[list[str]]:
     for row in rows.FEW:
         for layout in row.variants:
             cells = {
-                timing.matrix: _against(timing.speedup(STOCK), row.floor) or "-"
+                timing.matrix: _against(timing.speedup(STOCK), row.least) or "-"
                 for timing in results.of(row.key, threads)
                 if timing.variant == layout
             }
@@ -109,26 +160,47 @@ def _routes(results: Results, threads: int) -> Iterator[list[str]]:
 
 
 def _speed(results: Results, threads: int) -> Iterator[str]:
+    yield _section(
+        f"Whole jobs on {threads_in_words(threads)}",
+        "Geometric means over the cases, each against its fastest other contender. "
+        "The counts say how often each was the fastest.",
+        ("Job", "Speed-up", "Worst case", _FLOOR),
+        (line[:1] + line[-3:] for line in _jobs(results, threads, rows.WHOLE)),
+    )
+    yield _section(
+        f"Jobs on {threads_in_words(threads)}",
+        "Geometric means over the cases, in float32. Bold misses its target. The strongest is "
+        f"each case's fastest other contender, with how often each was that. {_FLOOR_NOTE}",
+        ("Job", "Against", "Speed-up", "Target", "x the strongest", "Worst case", _FLOOR),
+        _jobs(results, threads, [*rows.JOBS, *rows.LAYERS]),
+    )
+    yield _section(
+        f"Set-up and a first product on {threads_in_words(threads)}",
+        "From a plain CSR tensor: `prepare`, or MKL's handle, hint and optimisation.",
+        ("Case", "Ours", Mkl.name, "Speed-up"),
+        _set_up(results, threads),
+    )
     header = "Operation", "x stock", "Target", "x best peer or route", "Target"
+    worst = "Worst case, x stock", "GB/s, ours / a copy", _FLOOR
     yield _section(
         f"Speed on {threads_in_words(threads)}",
         "Geometric means over the cases, float32 and width 64 unless stated; CSR @ dense has "
-        "widths 16, 64 and 256. Bold misses its target, or for a single case the floor of 0.9x "
+        "widths 16, 64 and 256. Bold misses its target, or for a single case the bound of 0.9x "
         "stock (0.5x for vector and sparse-sparse products). "
-        "GB/s counts each input and output once.",
-        (*header, "Worst case, x stock", "GB/s, ours / a copy"),
+        f"GB/s counts each input and output once. {_FLOOR_NOTE}",
+        (*header, *worst),
         _summary(results, threads, [*rows.OPERATIONS, *rows.ROUTES, rows.TRAINING]),
     )
     yield _section(
         f"Unusual operands on {threads_in_words(threads)}",
         "",
-        ("Operation", "x stock", "Worst case, x stock", "GB/s, ours / a copy"),
-        (line[:2] + line[-2:] for line in _summary(results, threads, rows.CLIFFS)),
+        (*header[:2], *worst),
+        (line[:2] + line[-3:] for line in _summary(results, threads, rows.CLIFFS)),
     )
     yield _section(
         f"Prepared matrices on {threads_in_words(threads)}",
         "Geometric means. The other route is our own product with a matrix that is not prepared.",
-        (*header, "Worst case, x stock", "GB/s, ours / a copy"),
+        (*header, *worst),
         _summary(results, threads, [*rows.PREPARED, rows.PRUNED]),
     )
     yield _section(
@@ -136,7 +208,7 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         "Geometric means. The first two rows have products, add, mul, scaling, coalesce, "
         "conversions, dense += sparse, and a forward and backward step.",
         ("Work", "x stock", "Target", "Worst case, x stock"),
-        (line[:3] + line[-2:-1] for line in _summary(results, threads, [*rows.SMALL.values()])),
+        (line[:3] + line[-3:-2] for line in _summary(results, threads, [*rows.SMALL.values()])),
     )
     yield _section(
         f"Few entries on {threads_in_words(threads)}",
@@ -144,6 +216,12 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         f"in `x`. Every case has the target {rows.FEW_TARGET}x. A dash marks what stock lacks.",
         ("Call", "Layout", *few.DTYPES),
         _few(results, threads),
+    )
+    yield _section(
+        f"Cases below their bound on {threads_in_words(threads)}",
+        "",
+        ("Case", "x stock", "Bound", _FLOOR),
+        _too_slow(results, threads),
     )
     yield _section(
         "Both routes",
@@ -181,6 +259,20 @@ def _growth(results: Results) -> Iterator[list[str]]:
         ]
 
 
+def _time_growth(*workloads: list[Usage]) -> float:
+    small, large = (sum(usage.seconds for usage in size) for size in zip(*workloads, strict=True))
+    return large / small
+
+
+def _cache(results: Results) -> Iterator[list[str]]:
+    for name, keys in footprint.YARDSTICKS.items():
+        if {name, *keys} <= results.growth.keys():
+            yardsticks = [results.growth[key] for key in keys]
+            own, together = _time_growth(results.growth[name]), _time_growth(*yardsticks)
+            ratios = own, *map(_time_growth, yardsticks), together, own / together
+            yield [footprint.WORKLOADS[name][0], *map(times, ratios)]
+
+
 def _imports(results: Results) -> Iterator[list[str]]:
     for name, seconds in results.imports.items():
         missed = name != "torch" and seconds > rows.MOST_IMPORT_SECONDS
@@ -196,11 +288,12 @@ def _details(results: Results, threads: int) -> Iterator[list[str]]:
                 _case(timing),
                 _duration(timing.seconds[OURS]),
                 _duration(timing.first_call),
-                _duration(timing.seconds.get(STOCK)) or "left out",
-                _against(timing.speedup(STOCK), row.floor),
+                _duration(timing.seconds.get(STOCK)) or "left out" * (STOCK in timing.excluded),
+                _against(timing.speedup(STOCK), row.least),
                 f"{_duration(timing.seconds[rival])} ({rival})" if rival else "",
                 times(timing.speedup(rival)),
                 _bandwidth([timing]),
+                _distance([timing]),
             ]
 
 
@@ -240,6 +333,14 @@ def markdown(results: Results, details: bool = True) -> str:
             _growth(results),
         ),
         _section(
+            "Growth that the cache explains",
+            "The growth of time at ten times the entries, beside that of a plain gather and a copy "
+            "of the same data. What is left is the operation's growth over theirs together: at 1x "
+            "or less, the cache explains all of it.",
+            ("Operation", "Growth", "A gather", "A copy", "Together", "Left"),
+            _cache(results),
+        ),
+        _section(
             "Import time",
             f"One after the other, in a fresh process. Ours should add under "
             f"{rows.MOST_IMPORT_SECONDS} s.",
@@ -270,7 +371,7 @@ def markdown(results: Results, details: bool = True) -> str:
         _section(
             f"Every case on {threads_in_words(threads)}",
             "",
-            (*header, "x best", "GB/s, ours / a copy"),
+            (*header, "x best", "GB/s, ours / a copy", _FLOOR),
             _details(results, threads),
         )
         for threads in counts

@@ -9,6 +9,7 @@ import math
 import time
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import cache
 from statistics import median
 from typing import Any, NamedTuple
 
@@ -18,13 +19,14 @@ from torch import Tensor
 import torchsparsefix
 
 from . import answers
-from .results import COPY, OURS, Timing
+from .results import BYTES, COPY, MULTIPLY_ADDS, OURS, Timing
 
 # Longer than idle OpenMP threads spin before they sleep.
 _SETTLE_SECONDS = 0.012
 _PROMPT_SECONDS, _PATIENCE_SECONDS = 0.0005, 0.3
 _LEAST_ROUNDS = 3
 _GROWTH_PAGES, _MOST_WARM_UPS = 128, 12
+_DENSE_SIDES, _DENSE_CALLS = {"cpu": 768, "cuda": 4096}, 12
 MOST_SPREAD = 3
 
 
@@ -66,6 +68,8 @@ class Case:
     """Ours is the first contender. `operands` are its inputs, which count as bytes moved.
 
     If the calls update something in place, `reset` brings it to the state that `expected` assumes.
+    `cancels` says that terms have both signs. A call that iterates moves its operands and does its
+    `multiply_adds` in each of its `passes`.
     """
 
     contenders: list[Contender]
@@ -73,6 +77,9 @@ class Case:
     operands: Sequence[Tensor] = field(default_factory=list)
     tolerance: float | None = None
     reset: Callable[[], Any] = lambda: None
+    cancels: bool = False
+    multiply_adds: int = 0
+    passes: int = 1
 
 
 def size_in_bytes(value: Tensor | Sequence[Tensor]) -> int:
@@ -162,7 +169,9 @@ def _check(case: Case, timing: Timing, device: str) -> Iterator[Contender]:
             message = str(error).strip().partition("\n")[0]
             timing.excluded[contender.name] = f"raises {type(error).__name__}: {message[:100]}"
             continue
-        wrong = answers.difference(contender.read(result), case.expected, case.tolerance)
+        wrong = answers.difference(
+            contender.read(result), case.expected, case.tolerance, case.cancels
+        )
         if contender.name == OURS:
             if wrong:
                 raise WrongResult(f"our result is wrong in {timing.name}: {wrong}")
@@ -178,6 +187,26 @@ def _copy(size: int, device: str) -> Contender:
     """Reads half of `size` bytes and writes the other half, into memory that already exists."""
     source, target = torch.ones(2, max(size // 8, 1), dtype=torch.int32, device=device)
     return Contender(COPY, lambda: target.copy_(source))
+
+
+@cache
+def _dense_rate(dtype: torch.dtype, threads: int, device: str) -> float:
+    """Multiply-adds a second, in the fastest of several products of dense square matrices."""
+    side = _DENSE_SIDES[device]
+    left, right, out = torch.ones(3, side, side, dtype=dtype, device=device)
+    product = Contender("", lambda: torch.mm(left, right, out=out), calls_per_turn=_DENSE_CALLS)
+    return side**3 / min(_turn(product, math.inf, threads, device))
+
+
+def _add_floor(case: Case, timing: Timing, device: str) -> None:
+    floors = {BYTES: timing.seconds[COPY]}
+    if case.multiply_adds:
+        dtype = torch.promote_types(case.operands[0].dtype, torch.float32)
+        floors[MULTIPLY_ADDS] = case.multiply_adds / _dense_rate(dtype, timing.threads, device)
+    timing.multiply_adds = case.multiply_adds
+    timing.bound = max(floors, key=floors.__getitem__)
+    timing.floor = case.passes * floors[timing.bound]
+    timing.distance = timing.seconds[OURS] / timing.floor
 
 
 def _rounds(
@@ -219,3 +248,5 @@ def measure(case: Case, timing: Timing, effort: Effort, device: str) -> None:
         timing.unsteady = [n for n in fastest if timing.seconds[n] > MOST_SPREAD * fastest[n]]
         if not timing.unsteady:
             break
+    if timing.bytes:
+        _add_floor(case, timing, device)

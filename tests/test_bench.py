@@ -2,6 +2,7 @@
 
 import contextlib
 import dataclasses
+import importlib.metadata
 import json
 import re
 import time
@@ -10,10 +11,23 @@ import pytest
 import torch
 
 import torchsparsefix
-from bench import answers, cases, few, footprint, matrices, prepared, rows, run, tables, timing
+from bench import (
+    answers,
+    cases,
+    few,
+    footprint,
+    jobs,
+    matrices,
+    prepared,
+    rows,
+    run,
+    tables,
+    timing,
+    whole,
+)
 from bench.__main__ import main
-from bench.peers import Peers
-from bench.results import COPY, FORCED, OURS, STOCK, Results, Timing
+from bench.peers import Mkl, Peers
+from bench.results import BYTES, COPY, FORCED, MULTIPLY_ADDS, OURS, STOCK, Results, Timing, Usage
 from torchsparsefix._primitives import backends
 
 ONCE = timing.Effort(rounds=1, turn=0, budget=0, attempts=1)
@@ -41,23 +55,61 @@ def oblong():
     return matrices.Matrix.of(torch.randint(30, (150,)), torch.randint(45, (150,)), (37, 50))
 
 
-@pytest.mark.parametrize("row", rows.OPERATIONS + rows.CLIFFS, ids=lambda row: row.key)
+def assert_nobody_is_wrong(case, device):
+    record = measure(case, device)
+    # Which routes stock has depends on its build, but none of them should be wrong.
+    for name, reason in record.excluded.items():
+        assert name.startswith((STOCK, jobs.KEPT)) and reason.startswith("raises"), (name, reason)
+    assert {*record.seconds, *record.excluded} == {COPY, *(c.name for c in case.contenders)}
+    assert record.bytes > 0 and record.distance > 0
+    return record
+
+
+@pytest.mark.parametrize(
+    "row", rows.OPERATIONS + rows.CLIFFS + rows.JOBS + rows.ON_GRAPHS, ids=lambda row: row.key
+)
 def test_ours_stock_and_the_peers_agree_with_the_answer(row, peers, device):
     if device != "cpu" and device not in row.targets:
         pytest.skip("not measured on this device")
     for build in row.variants.values():
         case = build(oblong().to(device), peers if device == "cpu" else Peers())
-        record = measure(case, device)
-        # Which routes stock has depends on its build, but none of them should be wrong.
-        for name, reason in record.excluded.items():
-            assert name.startswith(STOCK) and reason.startswith("raises"), (name, reason)
-        assert {*record.seconds, *record.excluded} == {COPY, *(c.name for c in case.contenders)}
-        assert record.bytes > 0
+        assert_nobody_is_wrong(case, device)
+
+
+@pytest.mark.parametrize("row", [*rows.LAYERS, rows.TRANSFORMER], ids=lambda row: row.key)
+def test_pruned_weights_agree_with_the_dense_ones(row, device):
+    sizes = {"layers": 1, "width": 24} if row is rows.TRANSFORMER else {"shape": (64, 48)}
+    for build in row.variants.values():
+        record = assert_nobody_is_wrong(build(device, **sizes), device)
+        assert record.fastest(row.baseline.names)
+
+
+def test_the_transformer_runs_on_a_tenth_of_its_weights():
+    model = whole.transformer_inference("cpu", 1, layers=1, width=96).contenders[0].call.func
+    layers = [x for x in model.modules() if isinstance(x, torchsparsefix.nn.SparseLinear)]
+    assert len(layers) == 6
+    assert sum(len(x.values) for x in layers) == pytest.approx(0.1 * 12 * 96**2, rel=0.05)
+
+
+def test_mkl_meets_prepared_matrices_only_and_has_its_set_up_beside_ours(peers):
+    if not any(isinstance(peer, Mkl) for peer in peers.members):
+        pytest.skip("needs the mkl package")
+    for build in (jobs.product_step, jobs.vector_product, cases.csr_product):
+        names = [contender.name for contender in build(oblong(), peers).contenders]
+        assert (Mkl.name in names) == (build is not cases.csr_product)
+    for build in rows.SET_UP.variants.values():
+        assert measure(build(oblong(), peers)).seconds.keys() == {OURS, Mkl.name}
+
+
+def test_a_peer_that_is_not_installed_is_left_out(monkeypatch, capsys):
+    monkeypatch.setattr(Mkl, "load", lambda self: importlib.metadata.files("no-such-package"))
+    assert not any(isinstance(peer, Mkl) for peer in Peers.installed().members)
+    assert f"Running without {Mkl.name}" in capsys.readouterr().err
 
 
 def test_a_pruned_layer_agrees_with_the_dense_one(device):
-    record = measure(prepared.pruned_layer(0.9, 3, device, (20, 30)), device)
-    assert record.seconds.keys() == {OURS, STOCK}
+    record = measure(prepared.pruned_layer(device, 0.9, 3, (20, 30)), device)
+    assert record.seconds.keys() == {OURS, COPY, STOCK}
 
 
 def assert_stock_is_right_or_raises(record):
@@ -142,6 +194,36 @@ def test_the_families_have_tables_with_their_misses_in_bold():
     assert "| COO + COO | stencil | 4 s | **4 s** | 2 s | 1.00x | 2.00x |" in text
 
 
+@pytest.mark.parametrize(
+    ("vendor", "cells"), [("AMD", "**5.00x** | 6.5"), ("Intel", "5.00x | 4.5")]
+)
+def test_a_job_is_held_to_its_baseline_and_its_vendors_target(vendor, cells):
+    seconds = {OURS: 1.0, STOCK: 9.0, cases.INT32: 5.0, Mkl.name: 2.0}
+    record = Timing("job-step", "", "stencil", 1, seconds, bound=BYTES, distance=3.0)
+    text = tables.markdown(Results({"device": "cpu", "vendor": vendor}, timings=[record]))
+    assert f"| {cells} | 2.00x (MKL, optimised: 1) | 5.00x (stencil) | 3.00x (bytes) |" in text
+
+
+def test_the_cases_below_their_bound_are_listed():
+    timings = [
+        Timing(row, "", "stencil", 1, {OURS: 1.0, STOCK: 0.8})
+        for row in ("csr-vector", "job-vector")
+    ]
+    text = tables.markdown(Results({"device": "cpu"}, timings=timings))
+    assert "| `job-vector/stencil` | 0.80x | 0.9 |" in text and "`csr-vector/" not in text
+
+
+def test_growth_is_set_beside_that_of_a_gather_and_a_copy():
+    chosen = footprint.with_yardsticks(["coalesce"])
+    assert chosen == ["coalesce", "gather-entries", "copy-entries"]
+    growth = {
+        name: [Usage(1, 1.0, 1, 1, 1), Usage(10, seconds, 10, 10, 10)]
+        for name, seconds in zip(chosen, (30.0, 28.0, 12.0), strict=True)
+    }
+    text = tables.markdown(Results({"device": "cpu"}, growth=growth))
+    assert "| coalesce | 30.0x | 28.0x | 12.0x | 20.0x | 1.50x |" in text
+
+
 def test_only_our_contender_runs_patched():
     seen = []
     case = cases.csr_product(oblong(), Peers())
@@ -211,6 +293,13 @@ def test_sparse_results_compare_by_what_they_stand_for(keys, values, is_right):
     assert (answers.difference(actual, expected) is None) == is_right
 
 
+def test_terms_that_cancel_are_held_to_the_largest_element():
+    expected = torch.tensor([100.0, 0.0])
+    assert answers.difference(expected + 0.001, expected) is not None
+    assert answers.difference(expected + 0.001, expected, cancels=True) is None
+    assert answers.difference(expected + 0.1, expected, cancels=True) is not None
+
+
 @pytest.fixture
 def wait(monkeypatch):
     """Moves a clock that otherwise stands still."""
@@ -232,6 +321,17 @@ def test_the_time_of_a_call_leaves_out_the_patching(wait, monkeypatch):
         assert measure(case).seconds == {OURS: 2, STOCK: 6}
 
 
+@pytest.mark.parametrize(("work", "bound", "floor"), [(10, BYTES, 2), (40, MULTIPLY_ADDS, 4)])
+def test_the_floor_is_the_longer_of_a_copy_and_the_arithmetic(
+    wait, monkeypatch, work, bound, floor
+):
+    monkeypatch.setattr(timing, "_copy", lambda *_: timing.Contender(COPY, lambda: wait(2)))
+    monkeypatch.setattr(timing, "_dense_rate", lambda *_: 10)
+    ours, zero = timing.Contender(OURS, lambda: wait(8)), torch.zeros(1)
+    record = measure(timing.Case([ours], zero, [zero], multiply_adds=work))
+    assert (record.bound, record.floor, record.distance) == (bound, floor, 8 / floor)
+
+
 @pytest.mark.parametrize(("attempts", "seconds", "unsteady"), [(1, 50, [STOCK]), (3, 2, [])])
 def test_a_disturbed_case_is_timed_again_or_marked(wait, attempts, seconds, unsteady):
     check, disturbed, steady = [2], [2, 50, 50], [2, 3, 2]
@@ -248,12 +348,13 @@ def test_a_disturbed_case_is_timed_again_or_marked(wait, attempts, seconds, unst
 @pytest.fixture
 def saved(tmp_path):
     """Two slices of a run with made-up times: 8x and 0.5x stock, 2x and 0.125x the best rival."""
-    setup = {"device": "cpu", "CPU": "any", "backend": "portable", "torch": "any"}
+    setup = {"device": "cpu", "CPU": "Some processor", "backend": "portable", "torch": "any"}
     paths = []
     for matrix, ours in (("stencil", 1.0), ("pruned", 16.0)):
         seconds = {OURS: ours, STOCK: 8.0, "SciPy": 2.0, COPY: 0.01}
         paths.append(str(path := tmp_path / f"{matrix}.json"))
-        Results(setup, timings=[Timing("coo-dense", "", matrix, 2, seconds)]).save(path)
+        timings = [Timing(row, "", matrix, 2, seconds) for row in ("coo-dense", "whole-pagerank")]
+        Results(setup, timings=timings).save(path)
     return paths
 
 
@@ -267,7 +368,8 @@ def test_the_chart_is_drawn_from_saved_figures(saved, tmp_path):
     pytest.importorskip("matplotlib")
     main(["--load", *saved, "--chart", str(tmp_path / "chart.svg")])
     drawing = (tmp_path / "chart.svg").read_text()
-    assert all(text in drawing for text in ("<svg", "COO @ dense", "2.00x", "0.50x"))
+    for text in ("<svg", "PageRank iterations", "against SciPy", "0.50x", "Some processor"):
+        assert text in drawing
 
 
 def test_runs_with_different_set_ups_are_not_merged(saved, tmp_path):
