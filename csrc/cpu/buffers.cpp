@@ -56,6 +56,13 @@ Tensor new_values(const Tensor& values, int64_t count) {
   return new_tensor(values, with_tail({count}, values));
 }
 
+Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides) {
+  AtenTensorHandle handle;
+  TORCH_ERROR_CODE_CHECK(aoti_torch__reinterpret_tensor(tensor.get(), shape.size(), shape.data(),
+                                                        strides.data(), 0, &handle));
+  return Tensor(handle);
+}
+
 void* allocate(int64_t count, size_t size) {
   require_room(count, size);
   const size_t bytes = count * size;

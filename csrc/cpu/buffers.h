@@ -22,6 +22,9 @@ inline Tensor new_tensor(const Tensor& like, Sizes shape) {
 // One for `count` entries of the shape and dtype of those of `values`.
 Tensor new_values(const Tensor& values, int64_t count);
 
+// Another tensor on the same memory, from the same element on. Autograd does not know it as a view.
+Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides);
+
 // Throws if `count` items of `size` bytes are more than the machine's memory and swap.
 void require_room(int64_t count, int64_t size);
 
@@ -44,6 +47,11 @@ class Buffer {
   };
   std::unique_ptr<T, Free> items_;
 };
+
+inline bool holds_real_float(const Tensor& tensor) {
+  return holds<float>(tensor) || holds<double>(tensor) || holds<BFloat16>(tensor) ||
+         holds<Half>(tensor);
+}
 
 inline int64_t element_bytes(const Tensor& tensor) {
   return static_cast<int64_t>(aoti_torch_dtype_element_size(dtype_code(tensor)));

@@ -4,6 +4,7 @@
 #include <cstring>
 #include <numeric>
 
+#include "../vector/kernels.h"
 #include "fork.h"
 #include "parallel.h"
 
@@ -19,13 +20,23 @@ bool has_contiguous_rows(const Tensor& tensor) {
   return true;
 }
 
+constexpr int64_t kTileRows = 64, kTileCols = 8;
+
 // Copies in small tiles, so that a transposed source is read in whole cache lines too.
 template <class T>
 void copy_tiles(const T* from, int64_t row_step, int64_t col_step, int64_t rows, int64_t width,
                 T* to) {
-  constexpr int64_t kTileRows = 64, kTileCols = 8;
   for (int64_t top = 0; top < rows; top += kTileRows) {
     const int64_t bottom = std::min(rows, top + kTileRows);
+    if constexpr (sizeof(T) == sizeof(float) || sizeof(T) == sizeof(double)) {
+      using Real = std::conditional_t<sizeof(T) == sizeof(float), float, double>;
+      if (row_step == 1 && width * sizeof(T) >= 64) {
+        const TileKernel<Real>& kernel = vector_kernels().tiles;
+        kernel.transpose({reinterpret_cast<const Real*>(from + top), col_step, width, bottom - top,
+                          reinterpret_cast<Real*>(to + top * width), width, nullptr});
+        continue;
+      }
+    }
     int64_t left = 0;
     for (; left + kTileCols <= width; left += kTileCols) {
       for (int64_t row = top; row < bottom; ++row) {
@@ -50,11 +61,13 @@ Tensor copy_matrix(const Tensor& matrix, int64_t rows) {
     using T = decltype(tag);
     const T* from = data<T>(matrix);
     T* to = mutable_data<T>(out);
-    const int64_t grain = std::max<int64_t>(64, items_per_task(1 << 15, width));
-    parallel_ranges(rows, grain, [&](int64_t first, int64_t last) {
-      copy_tiles(from + first * row_step, row_step, col_step, last - first, width,
-                 to + first * width);
-    });
+    parallel_ranges(ceil_div(rows, kTileRows), items_per_task(1 << 15, kTileRows * width),
+                    [&](int64_t begin, int64_t end) {
+                      const int64_t first = begin * kTileRows,
+                                    last = std::min(rows, end * kTileRows);
+                      copy_tiles(from + first * row_step, row_step, col_step, last - first, width,
+                                 to + first * width);
+                    });
   });
   return out;
 }

@@ -3,6 +3,7 @@
 
 #include <functional>
 #include <numeric>
+#include <utility>
 
 #include "../common/operands.h"
 #include "../vector/simd.h"
@@ -74,13 +75,33 @@ struct Rows {
   void expand(int64_t begin, int64_t end, int64_t* out) const;
 };
 
-// Calls body(first, last) on ranges of rows with about `grain` entries and rows each.
+// Ranges of rows with about `grain` entries and rows each, which start at multiples of `step`.
+// Some may be empty.
+template <class I>
+struct RowRanges {
+  RowRanges(const Rows<I>& matrix_in, int64_t grain, int64_t step_in = 1)
+      : matrix(matrix_in), step(step_in), count(ceil_div(matrix.count + matrix.rows, grain)) {}
+
+  std::pair<int64_t, int64_t> operator[](int64_t range) const {
+    return {start(range), start(range + 1)};
+  }
+
+  int64_t start(int64_t range) const {
+    if (range == 0 || range == count) return range == 0 ? 0 : matrix.rows;
+    const int64_t row = matrix.row_at_cost(part_start(matrix.count + matrix.rows, count, range));
+    return step > 1 ? row / step * step : row;
+  }
+
+  const Rows<I>& matrix;
+  const int64_t step, count;
+};
+
+// Calls body(first, last) on each of those ranges that has a row.
 template <class I, class F>
 void parallel_rows(const Rows<I>& matrix, int64_t grain, const F& body) {
-  const int64_t cost = matrix.count + matrix.rows;
-  parallel_ranges(cost, grain, [&](int64_t begin, int64_t end) {
-    const int64_t first = begin > 0 ? matrix.row_at_cost(begin) : 0;
-    const int64_t last = end < cost ? matrix.row_at_cost(end) : matrix.rows;
+  const RowRanges<I> ranges(matrix, grain);
+  parallel_tasks(ranges.count, [&](int64_t task) {
+    const auto [first, last] = ranges[task];
     if (first < last) body(first, last);
   });
 }
@@ -122,6 +143,7 @@ class Entries : public Pattern {
   // Calls body(Rows<I>) on a compressed pattern.
   template <class F>
   auto with_rows(F&& body) const {
+    require(compressed(), "expected a compressed pattern");
     return narrow_ ? body(as_rows<int32_t>()) : body(as_rows<int64_t>());
   }
 

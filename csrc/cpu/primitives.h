@@ -39,7 +39,7 @@ Sparse grouped_by(int dim, const Entries& pattern, const Tensor& values);
 // spmm.cpp
 bool compress(const int64_t* row_of, int64_t count, int64_t rows, bool known, int64_t* pointers);
 
-// The primitives that whole_calls.cpp runs.
+// The primitives that the whole calls run.
 using Triple = std::tuple<Tensor, Tensor, Tensor>;
 std::tuple<Tensor, Tensor, int64_t> copy(OptionalTensor pointers, Tensor indices, Shape shape);
 Triple coalesce(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, int64_t facts);
@@ -53,5 +53,9 @@ Tensor spmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
             bool transpose, int64_t facts);
 void spmm_add(Tensor out, OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
               Tensor dense, bool transpose, double alpha, int64_t facts);
+Tensor spmv(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, Tensor vector,
+            bool transpose, int64_t facts);
+Tensor softmax(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, bool log,
+               int64_t facts);
 
 }  // namespace sparsefix

@@ -1,4 +1,4 @@
-// Rows of a compressed matrix times a dense one: the step that _spmm and _spmm_add share.
+// Rows of a compressed matrix times a dense one: the step that all such products share.
 #pragma once
 
 #include "../vector/kernels.h"
@@ -43,22 +43,19 @@ void multiply_plainly(const RowProduct<T, I>& product, int64_t first, int64_t la
   });
 }
 
-// Multiplies the rows [first, last) and returns true, if they are canonical. It learns that from
-// `canonical()`, unless the kernel checks as it goes.
-template <class T, class I, class Test>
-bool multiply_rows(const RowProduct<T, I>& product, int64_t first, int64_t last, Test canonical) {
+// Multiplies the rows [first, last), which are canonical.
+template <class T, class I>
+void multiply_rows(const RowProduct<T, I>& product, int64_t first, int64_t last) {
   const VectorKernels& kernels = vector_kernels();
   if constexpr (is_real_float<T>) {
     const ColumnKernel<T, I>& column = kernels.columns;
     if (product.width == 1) return column.multiply(product, first, last);
   }
-  if (!canonical()) return false;
   if constexpr (has_vector_product<T>) {
     static_cast<const ProductKernel<T, I>&>(kernels.products).multiply(product, first, last);
   } else {
     multiply_plainly(product, first, last, product.out);
   }
-  return true;
 }
 
 // A canonical matrix and its dense operand, whose rows are picked if `pick` is true.

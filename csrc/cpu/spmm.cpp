@@ -6,6 +6,7 @@
 // them; if they are not canonical, the matrix is coalesced and the product starts again.
 //
 // A few entries are sorted instead, and then cost nothing in proportion to the inner dimension.
+// A transpose times one real column is scattered, with no sort at all.
 #include <atomic>
 
 #include "../vector/kernels.h"
@@ -15,6 +16,8 @@
 
 namespace sparsefix {
 namespace {
+
+constexpr int64_t kMostParts = 16;
 
 // Fills `out` and returns true, unless the matrix is out of order or out of bounds.
 template <class I>
@@ -28,8 +31,9 @@ bool multiply(const Rows<I>& matrix, bool canonical, const Tensor& values, const
     const auto task = [&](int64_t first, int64_t last) {
       RowProduct<T, I> product = whole;
       product.checked = matrix.pointers[last];
-      const auto test = [&] { return canonical || matrix.canonical(first, last); };
-      if (in_order && !multiply_rows(product, first, last, test)) in_order = false;
+      if (!in_order) return;
+      if (!canonical && !matrix.canonical(first, last)) return in_order.store(false);
+      multiply_rows(product, first, last);
     };
     const int64_t grain = std::max<int64_t>(256, (1 << 20) / (dense.width * sizeof(T) + 64));
     // A small product is worth sharing too, in tasks down to a quarter of the usual size.
@@ -43,6 +47,53 @@ bool multiply(const Sparse& a, const DenseRows& dense, const Tensor& out) {
   return !facts.has(Facts::kDisordered) && a.pattern.with_rows([&](const auto& matrix) {
     return multiply(matrix, facts.canonical(), a.values, dense, out);
   });
+}
+
+// Each part of the rows adds into a result of its own, in double, and those are added in order.
+// The number of parts depends on the sizes alone. False if the matrix is not canonical.
+template <class T, class I>
+bool scatter(const Rows<I>& matrix, bool canonical, const RowProduct<T, I>& product, T* out) {
+  const int64_t cols = matrix.cols, cost = matrix.count + matrix.rows;
+  int64_t count = 1;
+  while (count < kMostParts && cost / count >= std::max(kGrain, (count > 1 ? 8 : 2) * cols)) {
+    count *= 2;
+  }
+  const RowRanges<I> parts(matrix, ceil_div(cost, count));
+  const Buffer<double> sums(parts.count * cols);
+  const ColumnKernel<T, I>& kernel = vector_kernels().columns;
+  std::atomic<bool> in_order{true};
+  parallel_tasks(parts.count, [&](int64_t part) {
+    double* const own = sums.get() + part * cols;
+    std::fill_n(own, cols, 0);
+    const auto [begin, end] = parts[part];
+    for (int64_t first = begin, last; first < end && in_order; first = last) {
+      last = std::min(end, matrix.row_at_cost(matrix.pointers[first] + first + kGrain));
+      if (!canonical && !matrix.canonical(first, last)) return in_order.store(false);
+      kernel.scatter(product, first, last, own);
+    }
+  });
+  parallel_ranges(cols, items_per_task(2 * kGrain, parts.count), [&](int64_t first, int64_t last) {
+    vectorized([=, totals = sums.get(), count = parts.count] {
+      for (int64_t part = 1; part < count; ++part) {
+        for (int64_t k = first; k < last; ++k) totals[k] += totals[part * cols + k];
+      }
+      for (int64_t k = first; k < last; ++k) out[k] = convert<T>(totals[k]);
+    });
+  });
+  return in_order;
+}
+
+bool scatter(const Sparse& a, const DenseRows& dense, const Tensor& out) {
+  const Facts facts = a.pattern.facts;
+  bool done = false;
+  dispatch_over<float, double, BFloat16, Half>(a.values, [&](auto tag) {
+    using T = decltype(tag);
+    done = !facts.has(Facts::kDisordered) && a.pattern.with_rows([&](const auto& matrix) {
+      return scatter(matrix, facts.canonical(), product_of<T>(matrix, a.values, dense),
+                     mutable_data<T>(out));
+    });
+  });
+  return done;
 }
 
 // Multiplies coordinates that are canonical with dimension `dim` as their rows, or returns false.
@@ -140,14 +191,28 @@ Tensor spmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values,
   }
   const DenseRows dense(dense_in);
   if (!a.pattern.compressed() && multiply_sorted(dim, a, dense, out)) return out;
-  if (!as_stored) a = grouped_by(dim, a.pattern, a.values);
-  if (!multiply(a, dense, out)) {
-    require(multiply(coalesced(a.pattern, a.values), dense, out),
-            "the indices changed while in use");
-  }
+  const bool is_scattered =
+      a.pattern.compressed() && transpose && dense.width == 1 && holds_real_float(values);
+  if (!as_stored && !is_scattered) a = grouped_by(dim, a.pattern, a.values);
+  const auto run = [&](const Sparse& matrix) {
+    return is_scattered ? scatter(matrix, dense, out) : multiply(matrix, dense, out);
+  };
+  require(run(a) || run(coalesced(a.pattern, a.values)), "the indices changed while in use");
   return out;
 }
 
-STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_spmm", TORCH_BOX(&spmm)); }
+// _spmv: the same from a vector to a vector.
+Tensor spmv(OptionalTensor pointers, Tensor indices, Shape shape, Tensor values, Tensor vector,
+            bool transpose, int64_t facts) {
+  require(vector.dim() == 1, "expected a vector");
+  const Tensor column = restrided(vector, {vector.size(0), 1}, {vector.stride(0), 1});
+  const Tensor out = spmm(pointers, indices, std::move(shape), values, column, transpose, facts);
+  return restrided(out, {out.size(0)}, {1});
+}
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) {
+  m.impl("_spmm", TORCH_BOX(&spmm));
+  m.impl("_spmv", TORCH_BOX(&spmv));
+}
 
 }  // namespace sparsefix

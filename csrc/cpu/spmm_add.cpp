@@ -70,7 +70,7 @@ void add_rows(const RowProduct<T, I>& whole, const int64_t* names, int64_t first
         multiply_plainly(tile, 0, rows, sums);
       } else {
         tile.out = sums;
-        multiply_rows(tile, 0, rows, [] { return true; });
+        multiply_rows(tile, 0, rows);
       }
       add_tile<T>({out.corner + left * out.across, out.down, out.across, out.alpha}, places, rows,
                   tile.width, sums);

@@ -11,10 +11,7 @@ namespace {
 
 template <class F>
 bool with_real_float(const Tensor& tensor, F&& body) {
-  if (!(holds<float>(tensor) || holds<double>(tensor) || holds<BFloat16>(tensor) ||
-        holds<Half>(tensor))) {
-    return false;
-  }
+  if (!holds_real_float(tensor)) return false;
   dispatch_over<float, double, BFloat16, Half>(tensor, body);
   return true;
 }

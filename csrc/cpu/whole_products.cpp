@@ -37,7 +37,7 @@ OptionalTensor mm(Tensor tensor, Tensor dense) {
 OptionalTensor mv(Tensor tensor, Tensor vector) {
   const auto a = left_factor(tensor, vector, 1);
   if (!a) return std::nullopt;
-  return torch::stable::squeeze(times(*a, torch::stable::unsqueeze(vector, 1)), 1);
+  return spmv(a->pointers, a->indices, a->grid, a->values, vector, a->layout == Layout::csc, 0);
 }
 
 bool takes_product(const Tensor& out, const SparseTensor& a, const Tensor& dense) {

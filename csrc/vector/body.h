@@ -2,30 +2,55 @@
 // that includes it. See kernels.h.
 #pragma once
 
+#include "blocks.h"
 #include "sddmm.h"
+#include "softmax.h"
 #include "spmm.h"
 #include "spmv.h"
+#include "transpose.h"
 
 namespace sparsefix {
 namespace {
 
-template <class... Types>
-constexpr ProductKernels<Types...> compiled(ProductKernels<Types...>) {
-  return {{multiply_rows<Types, int32_t>}..., {multiply_rows<Types, int64_t>}...};
+template <class T, class I>
+constexpr ProductKernel<T, I> compiled(ProductKernel<T, I>) {
+  return {multiply_rows<T, I>};
 }
 
-template <class... Types>
-constexpr ColumnKernels<Types...> compiled(ColumnKernels<Types...>) {
-  return {{multiply_column<Types, int32_t>}..., {multiply_column<Types, int64_t>}...};
+template <class T, class I>
+constexpr ColumnKernel<T, I> compiled(ColumnKernel<T, I>) {
+  return {multiply_column<T, I>, scatter_column<T, I>};
 }
 
-template <class... Types>
-constexpr DotKernels<Types...> compiled(DotKernels<Types...>) {
-  return {{dot_rows<Types>}...};
+template <class T, class I>
+constexpr SoftmaxKernel<T, I> compiled(SoftmaxKernel<T, I>) {
+  return {softmax_rows<T, I>, softmax_gradient<T, I>};
 }
 
-constexpr VectorKernels kKernels{compiled(VectorKernels{}.products),
-                                 compiled(VectorKernels{}.columns), compiled(VectorKernels{}.dots)};
+template <class T>
+constexpr DotKernel<T> compiled(DotKernel<T>) {
+  return {dot_rows<T>};
+}
+
+template <class T>
+constexpr TileKernel<T> compiled(TileKernel<T>) {
+  return {multiply_blocks<T>, transpose_tile<T>};
+}
+
+template <template <class, class> class Kernel, class... Types>
+constexpr ByTypeAndIndex<Kernel, Types...> compiled(ByTypeAndIndex<Kernel, Types...>) {
+  return {compiled(Kernel<Types, int32_t>{})..., compiled(Kernel<Types, int64_t>{})...};
+}
+
+template <template <class> class Kernel, class... Types>
+constexpr ByType<Kernel, Types...> compiled(ByType<Kernel, Types...>) {
+  return {compiled(Kernel<Types>{})...};
+}
+
+constexpr VectorKernels kNone{};
+constexpr VectorKernels kKernels{compiled(kNone.products), compiled(kNone.columns),
+                                 compiled(kNone.softmaxes), compiled(kNone.dots),
+                                 compiled(kNone.tiles)};
 
 }  // namespace
 }  // namespace sparsefix

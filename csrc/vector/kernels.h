@@ -1,13 +1,15 @@
-// The loops of _spmm and _sddmm that are written in vectors. body.h is their one body, and
-// portable.cpp, avx2.cpp and avx512.cpp each compile it for an instruction
-// set.
+// The loops that are written in vectors. body.h is their one body, and portable.cpp, avx2.cpp and
+// avx512.cpp each compile it for an instruction set.
 //
 // Everything that the body uses is included here, before those files switch the instruction set.
 // So no function that the linker may share between files contains a wider instruction.
 #pragma once
 
 #include <algorithm>
+#include <cmath>
 #include <cstring>
+#include <limits>
+#include <utility>
 
 #ifdef __x86_64__
 #include <immintrin.h>
@@ -54,16 +56,61 @@ struct RowDots {
   bool prefetch;
 };
 
-// For rows whose indices have been checked.
+// out = blocks @ dense, for `count` blocks that lie side by side at the block columns `indices`.
+template <class T>
+struct BlockRow {
+  const int64_t* indices;
+  int64_t count;
+  const T* values;
+  int64_t height, breadth;  // of a block
+  const T* dense;
+  int64_t stride, width;  // a single column has the stride 1
+  T* out;
+};
+
+// to[c][r] = from[r][c], plus addends[r] if there are any. Without them it only moves bits.
+template <class T>
+struct Transposition {
+  const T* from;
+  int64_t from_stride, rows, cols;
+  T* to;
+  int64_t to_stride;
+  const T* addends;
+};
+
+// The elements past its end that an array of RowTerms must have room for.
+inline constexpr int64_t kSlack = 16;
+
+// A number for each entry of some rows, from the entry pointers[0] on.
+template <class T, class I>
+struct RowTerms {
+  const I* pointers;
+  int64_t rows;
+  T* terms;
+  T *spare, *per_row;  // scratch, as long as the terms and as the rows
+};
+
+// In a masked softmax, a row of nothing but minus infinity gives zeros.
+enum class Softmax { plain, log, masked };
+
+// Every kernel takes indices that have been checked.
 template <class T, class I>
 struct ProductKernel {
   void (*multiply)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row);
 };
 
-// For width 1. It checks the indices itself, and returns whether they are canonical.
+// For width 1. `scatter` adds the product of the rows' transpose to `sums`.
 template <class T, class I>
 struct ColumnKernel {
-  bool (*multiply)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row);
+  void (*multiply)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row);
+  void (*scatter)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row, double* sums);
+};
+
+// Both replace the terms. `gradient` takes those to be the gradient of the softmax `weights`.
+template <class T, class I>
+struct SoftmaxKernel {
+  void (*softmax)(const RowTerms<T, I>&, Softmax);
+  void (*gradient)(const RowTerms<T, I>&, const T* weights);
 };
 
 template <class T>
@@ -71,19 +118,26 @@ struct DotKernel {
   void (*dot)(const RowDots<T>&);
 };
 
-template <class... Types>
-struct ProductKernels : ProductKernel<Types, int32_t>..., ProductKernel<Types, int64_t>... {};
+template <class T>
+struct TileKernel {
+  void (*multiply)(const BlockRow<T>&);
+  void (*transpose)(const Transposition<T>&);
+};
 
-template <class... Types>
-struct ColumnKernels : ColumnKernel<Types, int32_t>..., ColumnKernel<Types, int64_t>... {};
+template <template <class, class> class Kernel, class... Types>
+struct ByTypeAndIndex : Kernel<Types, int32_t>..., Kernel<Types, int64_t>... {};
 
-template <class... Types>
-struct DotKernels : DotKernel<Types>... {};
+template <template <class> class Kernel, class... Types>
+struct ByType : Kernel<Types>... {};
 
 struct VectorKernels {
-  ProductKernels<float, double, BFloat16, Half, bool, Complex<float>, Complex<double>> products;
-  ColumnKernels<float, double, BFloat16, Half> columns;
-  DotKernels<float, double, BFloat16, Half> dots;
+  ByTypeAndIndex<ProductKernel, float, double, BFloat16, Half, bool, Complex<float>,
+                 Complex<double>>
+      products;
+  ByTypeAndIndex<ColumnKernel, float, double, BFloat16, Half> columns;
+  ByTypeAndIndex<SoftmaxKernel, float, double> softmaxes;
+  ByType<DotKernel, float, double, BFloat16, Half> dots;
+  ByType<TileKernel, float, double> tiles;
 };
 
 template <class T>

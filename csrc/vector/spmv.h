@@ -1,99 +1,112 @@
-// Rows of a sparse matrix times one real column. A part of body.h.
+// Rows of a sparse matrix, or their transpose, times one real column. A part of body.h.
 //
-// There is so little arithmetic that a separate pass over the indices would cost a third of the
-// time, so this loop checks them as it goes.
+// The rows are taken in chunks. One loop runs over all of a chunk's entries, whatever their rows,
+// and rows.h goes between entries and rows.
 #pragma once
 
-#include "pack.h"
+#include "rows.h"
 
 namespace sparsefix {
 namespace {
 
-constexpr int kGroup = 4;
-constexpr int64_t kColumnBlock = 1024;  // entries summed before the sum moves to double
+constexpr int64_t kChunkRows = 512, kChunkEntries = 2048;
 
-template <class T, class I, bool Adjacent>
-struct ColumnSum {
-  using C = Compute<T>;
-  const I* indices;
-  const T *values, *dense;
-  int64_t stride, cols;
-  int64_t previous = -1;  // the last index of this row so far
-
-  SPARSEFIX_INLINE C at(int64_t col) const {
-    return factor(dense + (Adjacent ? col : col * stride));
+// The end of the rows from `first` on that make a chunk. It is `first` if that row is too long.
+template <class I>
+int64_t chunk_end(const I* pointers, int64_t first, int64_t stop) {
+  const int64_t last = std::min(stop, first + kChunkRows), most = pointers[first] + kChunkEntries;
+  if (pointers[last] <= most) return last;
+  int64_t end = first;
+  for (int64_t size = last - first; size > 1; size -= size / 2) {
+    end += pointers[end + size / 2] <= most ? size / 2 : 0;
   }
+  return end;
+}
 
-  SPARSEFIX_INLINE bool add_group(int64_t e, Vector<C, kGroup>& sums) {
-    int64_t col[kGroup];
+// Loads by lane are faster than the processors' own gathers.
+template <bool Adjacent, class T, class I>
+SPARSEFIX_INLINE void form_products(const I* indices, const T* values, int64_t count,
+                                    const T* dense, int64_t stride, Compute<T>* out) {
+  using C = Compute<T>;
+  constexpr int kGroup = 16 / sizeof(C);
+  if (Adjacent) stride = 1;
+  int64_t e = 0;
+#pragma GCC unroll 2
+  for (; e + kGroup <= count; e += kGroup) {
+    Vector<C, kGroup> scales, x;
     SPARSEFIX_UNROLL
     for (int k = 0; k < kGroup; ++k) {
-      col[k] = indices[e + k];
-      if (__builtin_expect(col[k] <= previous, 0)) return false;
-      previous = col[k];
+      scales[k] = factor(values + e + k);
+      x[k] = factor(dense + indices[e + k] * stride);
     }
-    if (__builtin_expect(previous >= cols, 0)) return false;
-    const Vector<C, kGroup> scales{factor(values + e), factor(values + e + 1),
-                                   factor(values + e + 2), factor(values + e + 3)};
-    sums += scales * Vector<C, kGroup>{at(col[0]), at(col[1]), at(col[2]), at(col[3])};
-    return true;
+    write(out + e, scales * x);
   }
-
-  // Sets `sum` from the entries [e, end). False if an index is out of order or out of bounds.
-  SPARSEFIX_INLINE bool sum_entries(int64_t e, int64_t end, C& sum) {
-    sum = 0;
-    if (end - e >= 2 * kGroup) {
-      Vector<C, kGroup> even{}, odd{};
-      for (; e + 2 * kGroup <= end; e += 2 * kGroup) {
-        if (!add_group(e, even) || !add_group(e + kGroup, odd)) return false;
-      }
-      sum = sum_lanes<C, kGroup>(even + odd);
-    }
-    for (; e < end; ++e) {
-      const int64_t col = indices[e];
-      if (__builtin_expect(col <= previous || col >= cols, 0)) return false;
-      sum += factor(values + e) * at(previous = col);
-    }
-    return true;
-  }
-};
-
-template <class T, class I>
-__attribute__((noinline)) bool column_long_row(const RowProduct<T, I>& p, int64_t row) {
-  ColumnSum<T, I, false> column{p.indices, p.values, p.dense, p.stride, p.cols};
-  double total = 0;
-  for (int64_t e = p.pointers[row], end = p.pointers[row + 1]; e < end; e += kColumnBlock) {
-    Compute<T> sum;
-    if (!column.sum_entries(e, std::min(end, e + kColumnBlock), sum)) return false;
-    total += sum;
-  }
-  p.out[row] = convert<T>(total);
-  return true;
+  for (; e < count; ++e) out[e] = factor(values + e) * factor(dense + indices[e] * stride);
 }
 
-template <class T, class I, bool Adjacent>
-__attribute__((noinline)) bool column_rows(const RowProduct<T, I>& p, int64_t first, int64_t stop) {
-  ColumnSum<T, I, Adjacent> column{p.indices, p.values, p.dense, p.stride, p.cols};
-  const I* pointers = p.pointers;
-  T* out = p.out;
-  for (int64_t row = first, begin = pointers[first], end; row < stop; ++row, begin = end) {
-    end = pointers[row + 1];
-    if (__builtin_expect(end - begin > kColumnBlock, 0)) {
-      if (!column_long_row(p, row)) return false;
+template <class T, class I>
+__attribute__((noinline)) void form_products(const RowProduct<T, I>& p, int64_t begin, int64_t end,
+                                             Compute<T>* out) {
+  const I* indices = p.indices + begin;
+  const T* values = p.values + begin;
+  if (p.stride == 1) return form_products<true>(indices, values, end - begin, p.dense, 1, out);
+  if (p.stride != 0) {
+    return form_products<false>(indices, values, end - begin, p.dense, p.stride, out);
+  }
+  const Compute<T> x = factor(p.dense);
+  for (int64_t e = 0; e < end - begin; ++e) out[e] = factor(values + e) * x;
+}
+
+template <class T, class I>
+void multiply_column(const RowProduct<T, I>& p, int64_t first, int64_t stop) {
+  using C = Compute<T>;
+  alignas(64) C terms[kChunkEntries + kSlack], sums[kChunkRows + kSlack];
+  for (int64_t last; first < stop; first = last) {
+    last = chunk_end(p.pointers, first, stop);
+    if (last > first) {
+      form_products(p, p.pointers[first], p.pointers[last], terms);
+      reduce_rows<C, false>(p.pointers + first, last - first, terms, sums);
+      T* const out = p.out + first;
+      for (int64_t k = 0; k < last - first; ++k) Pack<T, 1>{{sums[k]}}.store(out + k);
       continue;
     }
-    Pack<T, 1> sum;
-    column.previous = -1;
-    if (!column.sum_entries(begin, end, sum.part[0])) return false;
-    sum.store(out + row);
+    double total = 0;
+    for (int64_t e = p.pointers[first], end = p.pointers[++last]; e < end; e += kChunkEntries) {
+      const int64_t count = std::min(kChunkEntries, end - e);
+      form_products(p, e, e + count, terms);
+      total += long_sum(terms, count);
+    }
+    p.out[first] = convert<T>(total);
   }
-  return true;
+}
+
+// Adds values[e] * scales[e] to the sum of each entry's column.
+template <class T, class I>
+void scatter_products(const I* indices, const T* values, const Compute<T>* scales, int64_t count,
+                      double* sums) {
+  alignas(64) double terms[kChunkEntries];
+  for (int64_t e = 0; e < count; ++e) terms[e] = factor(values + e) * scales[e];
+#pragma GCC unroll 4
+  for (int64_t e = 0; e < count; ++e) sums[indices[e]] += terms[e];
 }
 
 template <class T, class I>
-bool multiply_column(const RowProduct<T, I>& p, int64_t first, int64_t stop) {
-  return p.stride == 1 ? column_rows<T, I, true>(p, first, stop)
-                       : column_rows<T, I, false>(p, first, stop);
+void scatter_column(const RowProduct<T, I>& p, int64_t first, int64_t stop, double* sums) {
+  using C = Compute<T>;
+  alignas(64) C scales[kChunkEntries + kSlack], own[kChunkRows];
+  for (int64_t last; first < stop; first = last) {
+    last = chunk_end(p.pointers, first, stop);
+    if (last > first) {
+      const T* const dense = p.dense + first * p.stride;
+      for (int64_t k = 0; k < last - first; ++k) own[k] = factor(dense + k * p.stride);
+      spread_rows(p.pointers + first, last - first, own, scales);
+    } else {
+      std::fill_n(scales, kChunkEntries, factor(p.dense + last++ * p.stride));
+    }
+    for (int64_t e = p.pointers[first], end = p.pointers[last]; e < end; e += kChunkEntries) {
+      scatter_products(p.indices + e, p.values + e, scales, std::min(kChunkEntries, end - e), sums);
+    }
+  }
 }
 
 }  // namespace

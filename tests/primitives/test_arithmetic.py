@@ -149,6 +149,8 @@ def test_a_product_has_the_same_bits_however_the_matrix_is_stored(width):
     rows = pattern("coordinates", (700, 900), 40_000, skew=3).indices
     values, dense = inexact(torch.empty(rows.shape[1])), inexact(torch.empty(900, width))
     wanted = ops._spmm(None, rows, [700, 900], values, dense, False)
+    terms = (values * dense[rows[1], 0]).double()  # a transposed vector product sums in double
+    scattered = terms.new_zeros(700).index_add_(0, rows[0], terms).float()[:, None]
     shuffle = torch.randperm(rows.shape[1], generator=seeded())
     for form in FORMS:
         for order in (torch.arange(rows.shape[1]), shuffle, rows[1].argsort(stable=True)):
@@ -157,4 +159,5 @@ def test_a_product_has_the_same_bits_however_the_matrix_is_stored(width):
                 p = from_coordinates(form, coords, (900, 700) if transpose else (700, 900))
                 stored = order if form == "coordinates" else order[coords[0].argsort(stable=True)]
                 actual = ops._spmm(*p, values[stored], dense, transpose)
-                assert torch.equal(actual, wanted), (form, transpose)
+                is_scattered = transpose and width == 1 and form != "coordinates"
+                assert torch.equal(actual, scattered if is_scattered else wanted), (form, transpose)

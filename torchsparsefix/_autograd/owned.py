@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._primitives import calls
+from .._primitives import calls, fused
 from .._primitives.backends import KERNELS
 from .._primitives.owned import OwnedPattern
 from .._torch.state import is_tracked, is_transforming, without_autograd
@@ -16,10 +16,11 @@ from .saving import backward_context, save
 
 
 def _product(p: OwnedPattern, values: Tensor, dense: Tensor, transpose: bool) -> Tensor:
-    if transpose:
+    is_scattered = transpose and dense.shape[1] == 1 and fused.serves(values)
+    if transpose and not is_scattered:
         p, order = p.transposition()
         values = KERNELS["_gather"](values, order)
-    return KERNELS["_spmm"](p.pointers, p.indices, p.shape, values, dense, False, p.facts)  # type: ignore[no-any-return]
+    return KERNELS["_spmm"](p.pointers, p.indices, p.shape, values, dense, is_scattered, p.facts)  # type: ignore[no-any-return]
 
 
 def _samples(p: OwnedPattern, x: Tensor, y: Tensor) -> Tensor:

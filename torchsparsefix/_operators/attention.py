@@ -7,13 +7,14 @@ import torch
 from torch import Tensor
 
 from .._autograd.expanded import sample_factor
+from .._autograd.fused import softmax as row_softmax
 from .._dispatch.promotion import Array, Number, require_same_device, shared
 from .._dispatch.record import AUTOGRAD_KEYS, COMPRESSED_KEYS, SPARSE_KEYS, declare, operator
 from .._layouts.elements import elements
 from .._layouts.merge import intersection
-from .._layouts.parts import COO, CSR, HALVES, Parts, Unsupported, is_sparse
+from .._layouts.parts import COO, CSC, CSR, HALVES, Parts, Unsupported, is_sparse
 from .._layouts.sampling import sample_sparse
-from .._primitives import calls
+from .._primitives import calls, fused, whole_calls
 from .._primitives.backends import is_gpu
 from .._primitives.indexing import ravel
 from .._primitives.pattern import packed_copy
@@ -51,21 +52,29 @@ def _stock_normalises(a: Tensor, dim: int, *args: Any, out: None) -> bool:
 
 
 def _declare_softmax(name: str) -> None:
-    function = getattr(torch, name)
+    function, is_log = getattr(torch, name), name == "log_softmax"
+
+    def short_path(a: Tensor, dim: int, to_float: bool) -> Tensor | None:
+        return None if to_float else whole_calls.softmax(a, dim, is_log)  # type: ignore[no-any-return]
 
     def softmax(input: Parts, dim: int, dtype: torch.dtype | bool | None = None) -> Parts:
         """ATen's kernel has a Boolean for `dtype`: whether halves give float32."""
         if not isinstance(dtype, torch.dtype):
             dtype = torch.float32 if dtype else input.dtype
         function(torch.zeros([1] * input.dim(), dtype=dtype, device="cpu"), dim)
-        parts = summed(input).to(dtype)
+        parts, dim = summed(input).to(dtype), dim % max(input.dim(), 1)
+        if parts.is_matrix and parts.layout is (CSR if dim else CSC):
+            values = parts.values.float() if dtype in HALVES else parts.values
+            if fused.serves(values):
+                values = row_softmax(parts.validated().pattern, values, is_log)
+                return parts.with_values(values.to(dtype))
         flat = elements(parts)
         values = flat.values.float() if dtype in HALVES else flat.values
-        dim, sparse_dim = dim % max(input.dim(), 1), len(flat.pattern.shape)
+        sparse_dim = len(flat.pattern.shape)
         if dim >= sparse_dim and input.shape:
             values = function(values, dim - sparse_dim + 1)
         else:
-            values = _over_lines(flat, values, dim, name == "log_softmax")
+            values = _over_lines(flat, values, dim, is_log)
         return parts.with_values(values.to(dtype).reshape(parts.values.shape).contiguous())
 
     declare(
@@ -73,6 +82,7 @@ def _declare_softmax(name: str) -> None:
         softmax,
         aten=[f"_sparse_{name}"],
         keys=AUTOGRAD_KEYS + SPARSE_KEYS,
+        short={f"_sparse_{name}": short_path},
         sparse_mode=[name],
         left_to_stock=_stock_normalises,
         title=f"`torch.sparse.{name}`",

@@ -13,11 +13,12 @@ from .._dispatch.record import operator
 from .._layouts.dense import densify
 from .._layouts.parts import CSR, Parts, Shape, Unsupported
 from .._layouts.tensors import take_apart
-from .._primitives import calls
+from .._primitives import calls, whole_calls
 from .._primitives.facts import VALID
 from .._primitives.indexing import ravel
 from .._primitives.pattern import Pattern
 from .._torch.state import is_in_backward
+from . import short_paths
 from .entries import (
     is_constant,
     is_constant_coo,
@@ -150,6 +151,7 @@ def _elements_at(a: Parts, lookup: _Lookup) -> Tensor:
 @operator(
     "index",
     aten=["index.Tensor"],
+    short={"index.Tensor": short_paths.index},
     gradient={"index_put": _index_gradient, "_index_put_impl_": _refuse_assignment},
     title="`a[rows]`, `a[mask]`, `a[rows, cols]`",
 )
@@ -191,6 +193,7 @@ def _index_select_gradient(
 @operator(
     "index_select",
     aten=["index_select"],
+    short={"index_select": whole_calls.take},
     mode=["index_select"],
     gradient={"index_add_": _index_select_gradient},
     stock_first=is_constant_coo,

@@ -1,6 +1,7 @@
 """Attention with a sparse mask: scores, softmax and weights exist at its entries only.
 
-The batches and heads make one block-diagonal matrix, so each step is one call of a primitive.
+The CPU has one kernel for it all. Its reference, which also serves a GPU, makes one block-diagonal
+matrix of the batches and heads, so that each step is one call of a primitive.
 """
 
 import math
@@ -9,20 +10,24 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from .._autograd.fused import attention as fused_attention
 from .._dispatch.promotion import Array, always, require_same_device, shared
 from .._dispatch.record import operator
 from .._layouts.convert import convert
 from .._layouts.elements import broadcast, broadcast_shapes, elements
 from .._layouts.parts import CSR, Format, Parts, Shape, from_coordinates
-from .._primitives import calls
+from .._primitives import calls, fused
 from .._primitives.facts import VALID
 from .._primitives.indexing import expand, ravel
 from .._primitives.owned import OwnedPattern, index_dtype
 from .._primitives.pattern import COALESCED, Pattern
+from .._torch.state import is_symbolic
 
 
 def _matrix(mask: Parts) -> Parts:
     """A 2-D mask as canonical CSR. A prepared one is in order already, whatever its blocks."""
+    if mask.layout is CSR and mask.is_matrix:
+        return mask.canonical()
     if mask.block and mask.pattern.is_owned:
         mask = elements(mask)
         coords = mask.pattern.indices
@@ -32,28 +37,68 @@ def _matrix(mask: Parts) -> Parts:
     return convert(mask, Format(CSR, index_dtype=mask.pattern.indices.dtype)).canonical()
 
 
-def _block_diagonal(mask: Parts, shape: Shape) -> tuple[Pattern, Tensor]:
-    """The mask for scores of this shape, as one canonical CSR matrix with a block for each head."""
+def _stacked(mask: Parts, shape: Shape) -> Parts:
+    """A mask for scores of this shape, as one canonical CSR matrix with a block for each head."""
     *batch, rows, cols = shape
-    heads = math.prod(batch)
-    grid = heads * rows, heads * cols
-    if mask.shape != (rows, cols):
-        mask = elements(broadcast(mask, shape), 0)
-        coords, outer = mask.pattern.indices, range(len(batch))
-        lines = [ravel(coords, shape, [*outer, len(batch) + side]) for side in (0, 1)]
-        mask = _matrix(from_coordinates(torch.stack(lines), mask.values, grid, VALID))
-        return mask.pattern, mask.values
-    mask = _matrix(mask)
-    pattern, count = mask.pattern, mask.count
+    grid = math.prod(batch) * rows, math.prod(batch) * cols
+    mask = elements(broadcast(mask, shape), 0)
+    coords, outer = mask.pattern.indices, range(len(batch))
+    lines = [ravel(coords, shape, [*outer, len(batch) + side]) for side in (0, 1)]
+    return _matrix(from_coordinates(torch.stack(lines), mask.values, grid, VALID))
+
+
+def _repeated(pattern: Pattern, heads: int) -> Pattern:
+    """A block-diagonal pattern with this one for each head."""
     if heads == 1:
-        return pattern, mask.values
+        return pattern
+    (rows, cols), count = pattern.shape, pattern.count
+    grid = heads * rows, heads * cols
     assert pattern.pointers is not None
     dtype = index_dtype(heads * count, *grid)
-    steps = torch.arange(heads + 1, dtype=dtype, device=mask.device)[:, None]
+    steps = torch.arange(heads + 1, dtype=dtype, device=pattern.indices.device)[:, None]
     starts = pattern.pointers[:-1].to(dtype) + steps[:-1] * count
     pointers = torch.cat([starts.flatten(), steps[-1] * count])
     indices = (pattern.indices.to(dtype) + steps[:-1] * cols).flatten()
-    return OwnedPattern(pointers, indices, grid, pattern.facts), mask.values.repeat(heads)
+    return OwnedPattern(pointers, indices, grid, pattern.facts)
+
+
+def _by_primitives(
+    pattern: Pattern,
+    scale: float,
+    bias: Tensor,
+    kept: Tensor | float | None,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+) -> Tensor:
+    """Attention of heads that share a mask. `kept` is dropout's factors, or its probability."""
+    shape, heads = (*q.shape[:-1], v.shape[-1]), math.prod(q.shape[:-2])
+    pattern, bias = _repeated(pattern, heads), bias if heads == 1 else bias.repeat(heads)
+    assert pattern.pointers is not None
+    q, k, v = (x.flatten(0, -2) for x in (q, k, v))
+    scores = calls.sddmm(pattern, q, k) * scale
+    scores = scores.where(bias, -math.inf) if bias.dtype is torch.bool else scores + bias
+
+    ones = torch.ones(pattern.shape[1], 1, dtype=v.dtype, device=v.device)
+    peaks = calls.spmm_extreme(pattern, scores.detach(), ones, minimum=False)[:, 0]
+    peaks = peaks.masked_fill(peaks == -math.inf, 0)
+    weights = (scores - calls.gather(peaks, expand(pattern.pointers, pattern.count))).exp()
+    totals = calls.spmm(pattern, weights, ones)
+    weights = weights * kept if isinstance(kept, Tensor) else F.dropout(weights, kept or 0.0)
+    return (calls.spmm(pattern, weights, v) / totals.masked_fill(totals == 0, 1)).reshape(shape)
+
+
+def _attend(mask: Parts, scale: float, dropout_p: float, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    pattern, bias = mask.pattern, mask.values
+    bias = bias if bias.dtype in (torch.bool, q.dtype) else bias.to(q.dtype)
+    is_fused = (
+        fused.serves(q) and q.numel() and v.numel() and (pattern.is_owned or not is_symbolic())
+    )
+    if not is_fused:
+        return _by_primitives(pattern, scale, bias, dropout_p, q, k, v)
+    count = math.prod(q.shape[:-2]) * mask.count
+    kept = F.dropout(q.new_ones(count), dropout_p) if dropout_p else None
+    return fused_attention(_by_primitives, pattern, scale, bias, kept, q, k, v)  # type: ignore[no-any-return]
 
 
 def _grouped(query: Tensor, shared_heads: Tensor) -> Tensor:
@@ -109,19 +154,14 @@ def attention(
     if enable_gqa:
         key, value = _grouped(query, key), _grouped(query, value)
     shape = _scores_shape(query, key, value, attn_mask)
-    pattern, bias = _block_diagonal(attn_mask, shape)
-    assert pattern.pointers is not None
-    wide = torch.promote_types(dtype, torch.float32)
-    q, k, v = (
-        x.to(wide).expand(*shape[:-2], *x.shape[-2:]).flatten(0, -2) for x in (query, key, value)
-    )
-    scores = calls.sddmm(pattern, q, k) * (max(q.shape[1], 1) ** -0.5 if scale is None else scale)
-    scores = scores.where(bias, -math.inf) if is_boolean else scores + bias.to(wide)
-
-    ones = torch.ones(pattern.shape[1], 1, dtype=wide, device=v.device)
-    peaks = calls.spmm_extreme(pattern, scores.detach(), ones, minimum=False)[:, 0]
-    peaks = peaks.masked_fill(peaks == -math.inf, 0)
-    weights = (scores - calls.gather(peaks, expand(pattern.pointers, pattern.count))).exp()
-    totals = calls.spmm(pattern, weights, ones)
-    out = calls.spmm(pattern, F.dropout(weights, dropout_p), v) / totals.masked_fill(totals == 0, 1)
-    return out.to(dtype).reshape(*shape[:-1], v.shape[1])
+    wide, batch = torch.promote_types(dtype, torch.float32), shape[:-2]
+    heads = [x if x.dtype is wide else x.to(wide) for x in (query, key, value)]
+    heads = [x if x.shape[:-2] == batch else x.expand(*batch, *x.shape[-2:]) for x in heads]
+    scale = max(query.shape[-1], 1) ** -0.5 if scale is None else scale
+    if attn_mask.shape == shape[-2:]:
+        out = _attend(_matrix(attn_mask), scale, dropout_p, *heads)
+    else:
+        heads = [x.flatten(0, -2) for x in heads]
+        out = _attend(_stacked(attn_mask, shape), scale, dropout_p, *heads)
+        out = out.reshape(*shape[:-1], value.shape[-1])
+    return out.to(dtype)

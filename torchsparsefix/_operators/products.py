@@ -13,6 +13,7 @@ from .._layouts.parts import COO, Parts
 from .._primitives import whole_calls
 from . import short_paths
 from .matmul import addmm, addmm_into, matmul
+from .sparse_dense import tiled_linear
 
 _PRODUCT: dict[str, Any] = {"promotion": shared, "autocast": always, "sorts": True}
 _BY_STOCKS_FORMULA = _PRODUCT | {"advice": warn_of_dense_gradient}
@@ -185,6 +186,11 @@ def reflected_matmul(input: Array, other: Array, *, dtype: torch.dtype) -> Array
 def linear(input: Array, weight: Array, bias: Array | None = None, *, dtype: torch.dtype) -> Array:
     if weight.dim() not in (1, 2):
         raise RuntimeError(f"linear needs a 1-D or 2-D weight, not {tuple(weight.shape)}")
+    is_tiled = isinstance(weight, Parts) and not (
+        isinstance(input, Parts) or isinstance(bias, Parts)
+    )
+    if is_tiled and (out := tiled_linear(input, weight, bias)) is not None:  # type: ignore[arg-type]
+        return out
     if weight.dim() == 2:
         weight = transposed(weight) if isinstance(weight, Parts) else weight.mT
     return matmul(input, weight) if bias is None else addmm(bias, input, weight, 1, 1)

@@ -10,10 +10,14 @@ from .._dispatch.promotion import Array, Number, is_inexact
 from .._dispatch.record import AUTOGRAD_KEYS, COMPRESSED_KEYS, operator
 from .._layouts.dense import densify
 from .._layouts.elements import elements
-from .._layouts.parts import COO, CSR, HALVES, Parts, Unsupported, is_sparse
+from .._layouts.parts import COO, CSC, CSR, HALVES, Parts, Unsupported, is_sparse
 from .._layouts.tensors import compressed_arrays
+from .._primitives import calls, fused
 from .._primitives.backends import is_gpu
+from .._torch.arrays import unmarked_view
 from .._torch.state import is_tracked, running_formula
+from . import short_paths
+from .entries import replaced
 from .extremes import shared_extreme
 from .segments import (
     Dims,
@@ -44,6 +48,12 @@ def _total(
     if _is_whole(a, dim) and not is_sparse:
         total = a.values.sum(dtype=a.dtype)
         return _whole((total / math.prod(a.shape) if is_mean else total).to(dtype), a, keepdim)
+    if a.layout in (CSR, CSC) and a.is_matrix and not is_sparse and fused.serves(a.values):
+        (dim,) = reduced_dims(dim, 2)
+        ones = a.values.new_ones(()).expand(a.shape[dim], 1)
+        totals = calls.spmm(a.pattern, a.values, ones, transpose=dim == (a.layout is CSC))
+        shape = replaced(a.shape, dim, *[1] * keepdim)
+        return unmarked_view((totals / a.shape[dim] if is_mean else totals).to(dtype), shape)  # type: ignore[no-any-return]
     segments = Segments(a, dim, keepdim, is_sparse)
     totals = segments.sum(segments.values)
     return segments.result((totals / segments.length if is_mean else totals).to(dtype))
@@ -85,6 +95,7 @@ def _refuse_huge_sum(a: Tensor, *args: Any, **options: Any) -> None:
 @operator(
     "sum",
     aten=["sum", "sum.dim_IntList"],
+    short={"sum.dim_IntList": short_paths.sum_along},
     mode=["sum"],
     advice=_refuse_huge_sum,
     left_to_stock=_stock_sums,

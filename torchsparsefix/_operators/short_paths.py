@@ -78,3 +78,13 @@ def to_sparse_csr(a: Tensor, dense_dim: int | None = None) -> Result:
 
 def embedding_gradient(grad: Tensor, ids: Tensor, rows: int, padding: int, scaled: bool) -> Result:
     return None if padding != -1 or scaled else whole_calls.embedding_gradient(grad, ids, rows)
+
+
+def sum_along(a: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Result:
+    is_usual = dim and len(dim) == 1 and not keepdim and dtype is None
+    return whole_calls.sum_along(a, dim[0]) if is_usual else None
+
+
+def index(a: Tensor, indices: Any) -> Result:
+    is_usual = indices and indices[-1] is not None and all(x is None for x in indices[:-1])
+    return whole_calls.take(a, len(indices) - 1, indices[-1]) if is_usual else None

@@ -8,10 +8,22 @@ import math
 import torch
 from torch import Tensor
 
+from .._autograd.fused import block_product, linear
 from .._layouts.convert import by_rows, convert
 from .._layouts.elements import elements, transposed
-from .._layouts.parts import BLOCKED, BSR, CSC, HALVES, INT32_MAX, Parts, from_coordinates
-from .._primitives import calls
+from .._layouts.parts import (
+    BLOCKED,
+    BSR,
+    BY_COLUMNS,
+    COO,
+    CSC,
+    HALVES,
+    INT32_MAX,
+    TRANSPOSED,
+    Parts,
+    from_coordinates,
+)
+from .._primitives import calls, fused
 from .._primitives.backends import is_gpu
 from .._primitives.facts import VALID
 from .._primitives.indexing import unravel
@@ -63,7 +75,27 @@ def sparse_dense(a: Parts, b: Tensor, reduce: str, *, by_columns: bool = False) 
 
 
 def dense_sparse(a: Tensor, b: Parts, reduce: str) -> Tensor:
-    return sparse_dense(transposed(b), a.mT, reduce, by_columns=True).mT.contiguous()
+    weight = transposed(b)
+    if reduce == "sum" and (out := tiled_linear(a, weight, None)) is not None:
+        return out
+    return sparse_dense(weight, a.mT, reduce, by_columns=True).mT.contiguous()
+
+
+def tiled_linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Tensor | None:
+    """``x @ weight.T + bias`` in one kernel, if these operands of one dtype are ones it is for."""
+    shape, layout = weight.shape, weight.layout
+    if layout is COO or len(shape) != 2 or weight.dense_dim or not fused.serves(weight.values):
+        return None
+    if x.shape[-1:] != shape[1:] or 0 in shape or not (bias is None or bias.shape == shape[:1]):
+        return None
+    tokens = x.numel() // shape[1]
+    if is_few(weight, max(shape), tokens):
+        return None
+    if layout in BY_COLUMNS:
+        if layout is CSC and (tokens == 1 or not weight.pattern.is_owned):
+            return None  # `_spmm` has a cheaper transposition than a conversion
+        weight = convert(weight, weight.format._replace(layout=TRANSPOSED[layout]))
+    return linear(weight.pattern, weight.values, x, bias)
 
 
 def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
@@ -71,14 +103,17 @@ def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
         return _reduced(by_rows(a), b, reduce)
     if a.layout in BLOCKED:
         if not is_few(a, max(a.shape), b.shape[1]):
-            return _block_product(convert(a, a.format._replace(layout=BSR)).validated(), b)
+            a = a if a.layout is BSR else convert(a, a.format._replace(layout=BSR))
+            if fused.serves(b):
+                return block_product(a.pattern, a.values, b)
+            return _stacked_product(a.validated(), b)
         a = elements(a)
     if by_columns and is_few(a, a.shape[0], b.shape[1]) and not is_gpu(b):
         return calls.spmm_by_columns(a.pattern, a.values, b, transpose=a.layout is CSC)
     return calls.spmm(a.pattern, a.values, b, transpose=a.layout is CSC)
 
 
-def _block_product(a: Parts, b: Tensor) -> Tensor:
+def _stacked_product(a: Parts, b: Tensor) -> Tensor:
     """Row r of every block makes one CSR matrix; those matrices are stacked and multiplied."""
     pointers, indices, (height, width) = a.pattern.pointers, a.pattern.indices, a.block
     assert pointers is not None

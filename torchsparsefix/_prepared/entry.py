@@ -14,6 +14,7 @@ from .._layouts.parts import Parts, is_sparse
 from .._primitives.backends import is_gpu
 from .._torch import state
 from .matrix import Prepared, parts_of, prepared, released
+from .short_paths import SHORT_PATHS
 
 
 def _finished(result: Any) -> Any:
@@ -100,4 +101,6 @@ def gate_of(name: str, is_direct: bool = False) -> PreparedGate:
 
 def direct(name: str, args: Arguments, options: Options) -> Any:
     """Serves a call of `ops` or ``torch.ops.sparsefix``."""
-    return gate_of(name, True).serve(args, options)
+    short = None if options else SHORT_PATHS.get(name)
+    result = short(*args) if short else None
+    return gate_of(name, True).serve(args, options) if result is None else result

@@ -34,6 +34,7 @@ from .matrix import (
     plain,
     prepared,
 )
+from .short_paths import SHORT_PATHS
 
 Route = Callable[[Any, Arguments, Options], Any]
 
@@ -146,6 +147,11 @@ def _holder(x: Tensor) -> Tensor:
     return outline(x).values if isinstance(x, Prepared) else x
 
 
+def _by_short_path(short: Any, general: Route, func: Any, args: Arguments, options: Options) -> Any:
+    result = None if options else short(*args)
+    return general(func, args, options) if result is None else result
+
+
 def by_record(name: str, func: Any, args: Arguments, options: Options) -> Any:
     gate = gate_of(name)
     if bound := gate.bind(args, options):
@@ -202,7 +208,8 @@ def _route(func: Any) -> Route:
     if name.endswith("_") and not name.endswith("__") and returns_tensors(name):
         return functools.partial(in_place, getattr(Tensor, name[:-1], None))
     if record := _record(func, name):
-        return functools.partial(by_record, record)
+        route, short = functools.partial(by_record, record), SHORT_PATHS.get(record)
+        return functools.partial(_by_short_path, short, route) if short else route
     return on_plain_copies if name in _OPERATORS or returns_tensors(name) else _itself
 
 

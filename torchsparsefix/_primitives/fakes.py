@@ -9,8 +9,17 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._torch.library import parameters
+
 Shape = Sequence[int]
 Arrays = tuple[Tensor, ...]
+
+
+def register_fake(name: str, fake: Callable[..., Any]) -> None:
+    """`fake` takes the operator's arguments by name."""
+    name = f"sparsefix::{name}"
+    names = [parameter.name for parameter in parameters(name)]
+    torch.library.register_fake(name, lambda *args: fake(**dict(zip(names, args, strict=False))))
 
 
 def _unknown_size() -> Any:
@@ -62,7 +71,6 @@ def _spmm_extreme(shape: Shape, dense: Tensor, positions: bool, **others: Any) -
     return dense.new_empty(shape[0], dense.shape[1], dtype=torch.int64 if positions else None)
 
 
-# Each takes its primitive's arguments by name.
 FAKES: dict[str, Callable[..., Any]] = {
     "_sort": _sort,
     "_coalesce": _coalesce,

@@ -1,0 +1,65 @@
+"""The usual products with a prepared matrix on the CPU, without the gate.
+
+Each gives what its operator gives, or None to send the call through the gate.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._operators.sparse_dense import tiled_linear
+from .._primitives import calls, fused
+from .._torch.state import is_autocasting, is_symbolic, is_tracked
+from .matrix import Prepared, parts_of
+
+_PLAIN = (Tensor, torch.nn.Parameter)
+
+
+def _is_like(x: Any, values: Tensor) -> bool:
+    return type(x) in _PLAIN and x.dtype is values.dtype and x.layout is torch.strided and x.is_cpu
+
+
+def _is_usual(p: Any, x: Any) -> bool:
+    return (
+        type(p) is Prepared
+        and _is_like(x, p._entries)
+        and fused.serves(p._entries)
+        and not (is_autocasting() or is_symbolic() or x.is_nested)
+    )
+
+
+def _product(*dims: int) -> Callable[..., Any]:
+    """For a spelling whose dense factor may have these numbers of dimensions."""
+
+    def product(p: Any, x: Any, reduce: Any = "sum") -> Any:
+        if reduce != "sum" or not _is_usual(p, x) or p._entries.dim() > 1:
+            return None
+        shape, q = x.shape, p._pattern
+        if len(shape) not in dims or shape[0] != p._shape[1]:
+            return None
+        if len(shape) == 2:
+            values = parts_of(p).values if is_tracked(p) else p._entries
+            return calls.spmm(q, values, x, transpose=p._is_flipped)
+        if is_tracked(x) or is_tracked(p):
+            return None
+        return fused.spmv(q.pointers, q.indices, q.shape, p._entries, x, p._is_flipped, q.facts)
+
+    return product
+
+
+def _linear(x: Any, p: Any, bias: Any = None) -> Any:
+    is_usual = _is_usual(p, x) and (bias is None or _is_like(bias, x))
+    return tiled_linear(x, parts_of(p), bias) if is_usual else None
+
+
+# By the name of a record.
+SHORT_PATHS: dict[str, Callable[..., Any]] = {
+    "matmul": _product(1, 2),
+    "spmm": _product(1, 2),
+    "mm": _product(2),
+    "sparse_mm": _product(2),
+    "mv": _product(1),
+    "linear": _linear,
+}

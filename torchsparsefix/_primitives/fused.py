@@ -1,0 +1,82 @@
+"""CPU kernels that each do the work of several primitives, for real floats of full precision.
+
+The same work written in primitives is their reference, and serves every other dtype and device.
+They take a compressed pattern and its facts as the primitives do, and run outside autograd.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._torch.library import Kernel, quickest
+from .._torch.state import is_in_forward_mode, is_tracing, is_transforming
+from .backends import switches
+from .fakes import register_fake
+from .schemas import LIBRARY
+
+_DTYPES = (torch.float32, torch.float64)
+
+
+def serves(tensor: Tensor) -> bool:
+    """Whether these kernels take such tensors now. They have no tangents and no batching rules."""
+    return (
+        tensor.is_cpu
+        and tensor.dtype in _DTYPES
+        and switches.are_short_paths_open
+        and not (is_transforming() or is_in_forward_mode() or is_tracing())
+        and not torch.compiler.is_dynamo_compiling()
+    )
+
+
+def _define(name: str, parameters: str, fake: Callable[..., Any], result: str = "Tensor") -> Kernel:
+    pattern = "Tensor? pointers, Tensor indices, SymInt[] shape"
+    LIBRARY.define(f"{name}({pattern}, {parameters}) -> {result}")
+    register_fake(name, fake)
+    return quickest(f"sparsefix::{name}")
+
+
+def _rows(shape: Sequence[int], values: Tensor) -> int:
+    return shape[0] * (values.shape[1] if values.dim() > 1 else 1)
+
+
+def _gradients(
+    bias: Tensor, q: Tensor, k: Tensor, v: Tensor, wants_bias: bool, **others: Any
+) -> tuple[Tensor, ...]:
+    shapes = q.shape, k.shape, v.shape, bias.shape if wants_bias else (0,)
+    return tuple(map(q.new_empty, shapes))
+
+
+_ATTENTION = "Tensor bias, Tensor? kept, Tensor q, Tensor k, Tensor v, float scale, int facts"
+
+spmv = _define(
+    "_spmv",
+    "Tensor values, Tensor vector, bool transpose, int facts",
+    lambda shape, vector, transpose, **others: vector.new_empty(shape[transpose]),
+)
+block_product = _define(
+    "_block_product",
+    "Tensor values, Tensor dense, int facts",
+    lambda shape, values, dense, **others: dense.new_empty(_rows(shape, values), dense.shape[1]),
+)
+linear = _define(
+    "_linear",
+    "Tensor values, Tensor x, Tensor? bias, int facts",
+    lambda shape, values, x, **others: x.new_empty(*x.shape[:-1], _rows(shape, values)),
+)
+softmax = _define(
+    "_softmax",
+    "Tensor values, bool log, int facts",
+    lambda values, **others: values.new_empty(values.shape),
+)
+attention = _define(
+    "_attention", _ATTENTION, lambda q, v, **others: q.new_empty(*q.shape[:-1], v.shape[-1])
+)
+attention_backward = _define(
+    "_attention_backward",
+    f"{_ATTENTION}, Tensor t_pointers, Tensor t_indices, Tensor order, Tensor grad, "
+    "bool wants_bias",
+    _gradients,
+    "(Tensor, Tensor, Tensor, Tensor)",
+)
