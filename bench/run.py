@@ -21,7 +21,7 @@ from .results import FORCED, STOCK, TINY, Results, Timing
 from .tables import threads_in_words, times
 from .timing import Case, Effort, WrongResult, measure
 
-_EFFORT = Effort(rounds=5, turn=0.012, budget=0.1)
+_EFFORT = Effort(rounds=5, turn=0.012, budget=0.1, ceiling=0.4)
 # For the few-entries cases, which are many, and for a GPU, where time is dear.
 _BRIEF_EFFORT = Effort(rounds=5, turn=0.004, budget=0.015, attempts=2)
 _QUICK_EFFORT = Effort(rounds=3, turn=0.003, budget=0, attempts=2)

@@ -35,12 +35,16 @@ class WrongResult(Exception):
 
 
 class Effort(NamedTuple):
-    """Each contender has `rounds` turns, or three if by then it has used `budget` seconds."""
+    """Each contender has `rounds` turns, or three if by then it has used `budget` seconds.
+
+    It has no further turn once it has used `ceiling` seconds. Calls that long vary little.
+    """
 
     rounds: int
     turn: float
     budget: float
     attempts: int = 3
+    ceiling: float = math.inf
 
 
 @contextlib.contextmanager
@@ -219,7 +223,8 @@ def _rounds(
         for done in range(effort.rounds):
             for contender in contenders:
                 taken = turns[contender.name]
-                if done >= _LEAST_ROUNDS and sum(map(sum, taken)) > effort.budget:
+                allowed = effort.budget if done >= _LEAST_ROUNDS else effort.ceiling
+                if sum(map(sum, taken)) > allowed:
                     continue
                 if contender.thread_pool != thread_pool and threads > 1:
                     _settle()

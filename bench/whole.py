@@ -16,7 +16,7 @@ from torch import Tensor, nn
 from torchsparsefix.nn import sparsify
 
 from . import answers, by_hand, jobs
-from .cases import INT32, MOST_ATTENDED, WIDTH
+from .cases import INT32, MOST_ATTENDED, REDUCE, WIDTH
 from .jobs import DENSE, EDGE_LIST, HEAD_WIDTH, HEADS
 from .matrices import Matrix
 from .peers import Peers
@@ -82,6 +82,8 @@ def gcn_step(a: Matrix, peers: Peers) -> Case:
     training = _Training(_Gcn(), graph)
     expected = training.step(answers.Reference(graph))
     contenders = jobs.trainers(graph, peers, training.step, [WIDTH, CLASSES], expected)
+    # A kept transpose runs the same kernels as these two, and saves their conversions.
+    contenders = [c for c in contenders if c.name not in (INT32, REDUCE)]
     return training.case(contenders, expected, graph, 2 * graph.entries * (WIDTH + CLASSES))
 
 

@@ -345,6 +345,16 @@ def test_a_disturbed_case_is_timed_again_or_marked(wait, attempts, seconds, unst
     assert (record.seconds[STOCK], record.unsteady) == (seconds, unsteady)
 
 
+def test_a_slow_contender_has_fewer_turns(wait):
+    calls = []
+    contenders = [
+        timing.Contender(name, lambda seconds=seconds: calls.append(seconds) or wait(seconds))
+        for name, seconds in ((OURS, 1), (STOCK, 6))
+    ]
+    measure(timing.Case(contenders, torch.zeros(1)), effort=ONCE._replace(rounds=3, ceiling=5))
+    assert calls == [1, 6, 1, 6, 1, 1]
+
+
 @pytest.fixture
 def saved(tmp_path):
     """Two slices of a run with made-up times: 8x and 0.5x stock, 2x and 0.125x the best rival."""
