@@ -66,7 +66,8 @@ Tensor restrided(const Tensor& tensor, Sizes shape, Sizes strides) {
 void* allocate(int64_t count, size_t size) {
   require_room(count, size);
   const size_t bytes = count * size;
-  void* block = std::malloc(bytes > 0 ? bytes : 1);
+  // No vector straddles two cache lines in a block that is large enough for that to matter.
+  void* block = bytes < 4096 ? std::malloc(bytes + 1) : std::aligned_alloc(64, (bytes + 63) & -64);
   require(block != nullptr, "out of memory: cannot allocate ", count, " elements of ", size,
           " bytes");
   advise_huge_pages(block, bytes);

@@ -48,6 +48,13 @@ class Buffer {
   std::unique_ptr<T, Free> items_;
 };
 
+template <class T>
+Buffer<T> zeros(int64_t count) {
+  Buffer<T> buffer(count);
+  std::fill_n(buffer.get(), count, T{});
+  return buffer;
+}
+
 inline bool holds_real_float(const Tensor& tensor) {
   return holds<float>(tensor) || holds<double>(tensor) || holds<BFloat16>(tensor) ||
          holds<Half>(tensor);

@@ -16,6 +16,11 @@ template <class T, class I>
 void gather_range(const T* values, int64_t count, int64_t stride, int64_t width, const I* positions,
                   int64_t begin, int64_t end, T* out) {
   static constexpr T kZero{};
+  if (width == 1 && all_below(positions + begin, end - begin, count)) {
+#pragma GCC unroll 4
+    for (int64_t k = begin; k < end; ++k) out[k] = values[positions[k] * stride];
+    return;
+  }
   for (int64_t k = begin; k < end; ++k) {
     const int64_t at = checked(positions[k], count);
     if (width == 1) {

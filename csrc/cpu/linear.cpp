@@ -13,16 +13,17 @@
 namespace sparsefix {
 namespace {
 
-constexpr int64_t kBandRows = 64;
-
-// What a core keeps near it. Half of that holds a tile.
-int64_t cache_bytes() {
+// The bytes of a core's first- or second-level data cache.
+int64_t cache_bytes(int level) {
 #ifdef _SC_LEVEL2_CACHE_SIZE
-  static const int64_t found = sysconf(_SC_LEVEL2_CACHE_SIZE);
-  if (found > 0) return found;
+  static const int64_t found[] = {sysconf(_SC_LEVEL1_DCACHE_SIZE), sysconf(_SC_LEVEL2_CACHE_SIZE)};
+  if (found[level - 1] > 0) return found[level - 1];
 #endif
-  return 1 << 20;
+  return level == 1 ? 32 << 10 : 1 << 20;
 }
+
+// Panels pay once a row has about this many entries in each.
+constexpr int64_t kLeastInPanel = 6;
 
 // Single elements count as blocks of one.
 template <class T, class I>
@@ -34,9 +35,28 @@ struct Weight : Blocks<T, I> {
     }
     const Rows<I>& w = this->matrix;
     const bool prefetch = worth_prefetching(w.cols, stride, sizeof(T));
-    multiply_rows<T, I>({w.pointers + first, w.indices, this->values, w.cols, w.count, dense,
-                         stride, width, out, prefetch},
-                        0, last - first);
+    const RowProduct<T, I> band{w.pointers + first,
+                                w.indices,
+                                this->values,
+                                w.cols,
+                                w.count,
+                                dense,
+                                stride,
+                                width,
+                                out,
+                                prefetch};
+    const PanelKernel<T, I>& panels = vector_kernels().panels;
+    const int64_t rows = last - first, panel = stride == width ? panel_for(width) : 0;
+    panel > 0 ? panels.multiply(band, rows, panel) : multiply_rows(band, 0, rows);
+  }
+
+  // The columns in a panel for a packed tile of this many tokens, or 0 if panels do not pay.
+  int64_t panel_for(int64_t tokens) const {
+    const Rows<I>& w = this->matrix;
+    const int64_t bytes = tokens * sizeof(T);
+    if (bytes % 64 != 0 || bytes < 2 * 64 || bytes > kPanelLines * 64) return 0;
+    const int64_t panels = ceil_div(w.cols * bytes, cache_bytes(1) * 2 / 3);
+    return panels > 1 && w.count / w.rows >= kLeastInPanel * panels ? ceil_div(w.cols, panels) : 0;
   }
 
   // The entries in a task on this many tokens.
@@ -61,9 +81,10 @@ void multiply_tokens(const Weight<T, I>& w, const Tensor& x, const T* bias, T* o
   const TileKernel<T>& kernel = vector_kernels().tiles;
   const int64_t tokens = x.size(0), features = x.size(1), outputs = w.matrix.rows * w.height;
   constexpr int64_t kLine = 64 / sizeof(T);
-  const int64_t lines = cache_bytes() / 2 / 64 / std::max<int64_t>(features, 1);
+  const int64_t lines = cache_bytes(2) / 2 / 64 / std::max<int64_t>(features, 1);
   const bool is_tiled = lines > 0 && x.stride(0) != 1;
-  const int64_t span = std::min(tokens, kLine * (is_tiled ? std::min<int64_t>(lines, 4) : 8));
+  const int64_t span =
+      std::min(tokens, kLine * (is_tiled ? std::min<int64_t>(lines, kPanelLines) : 8));
   const DenseRows source(is_tiled ? x : torch::stable::transpose(x, 0, 1));
   const T* const from = data<T>(source.tensor);
 
@@ -71,11 +92,14 @@ void multiply_tokens(const Weight<T, I>& w, const Tensor& x, const T* bias, T* o
     Buffer<T> tile, band;
     int64_t start = -1;  // the first token of its tile
   };
-  const RowRanges<I> ranges(w.matrix, w.grain(span), std::max<int64_t>(kLine / w.height, 1));
+  const int64_t step = w.panel_for(span) > 0 ? kPanelRows : std::max<int64_t>(kLine / w.height, 1);
+  const RowRanges<I> ranges(w.matrix, w.grain(span), step);
   const int64_t tasks = ceil_div(tokens, span) * ranges.count;
-  const int64_t band_rows = ceil_div(kBandRows, w.height);
+  const int64_t band_rows = ceil_div(kPanelRows, w.height);
   std::vector<Worker> workers(worker_count(tasks));
   parallel_workers(tasks, workers.size(), [&](int64_t task, int number) {
+    const auto [first, last] = ranges[task % ranges.count];
+    if (first == last) return;
     Worker& own = workers[number];
     const int64_t start = task / ranges.count * span, width = std::min(span, tokens - start);
     if (own.start < 0) {
@@ -87,7 +111,6 @@ void multiply_tokens(const Weight<T, I>& w, const Tensor& x, const T* bias, T* o
                         own.tile.get(), width, nullptr});
     }
     const T* const dense = is_tiled ? own.tile.get() : from + start;
-    const auto [first, last] = ranges[task % ranges.count];
     for (int64_t row = first; row < last; row += band_rows) {
       const int64_t stop = std::min(last, row + band_rows), top = row * w.height;
       w.multiply(row, stop, dense, is_tiled ? width : source.stride, width, own.band.get());

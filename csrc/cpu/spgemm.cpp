@@ -8,107 +8,13 @@
 #include <numeric>
 #include <utility>
 
+#include "column_set.h"
 #include "primitives.h"
-#include "radix.h"
 
 namespace sparsefix {
 namespace {
 
-using Column = uint32_t;
-
-constexpr int64_t kRankLimit = 96;  // the longest row that is sorted by ranks
-constexpr int64_t kRankLanes = 16;
-
-// Sorts distinct columns by counting, for each, those below it. Quadratic, but in vectors and
-// without a branch. Both arrays have room for kRankLanes more.
-void rank_sort(const Column* cols, int64_t count, Column* sorted) {
-  vectorized([=] {
-    for (int64_t first = 0; first < count; first += kRankLanes) {
-      int32_t own[kRankLanes], ranks[kRankLanes] = {};
-      std::copy_n(cols + first, kRankLanes, own);
-      for (int64_t k = 0; k < count; ++k) {
-        const auto other = static_cast<int32_t>(cols[k]);
-#pragma GCC unroll 1
-        for (int lane = 0; lane < kRankLanes; ++lane) ranks[lane] += other < own[lane];
-      }
-      const int64_t lanes = std::min(kRankLanes, count - first);
-      for (int64_t lane = 0; lane < lanes; ++lane) sorted[ranks[lane]] = own[lane];
-    }
-  });
-}
-
-template <class T>
-Buffer<T> zeros(int64_t count) {
-  Buffer<T> buffer(count);
-  std::fill_n(buffer.get(), count, T{});
-  return buffer;
-}
-
-// One thread's set of the columns met in a result row.
-struct ColumnSet {
-  Buffer<bool> seen;
-  Buffer<Column> list, spare;
-  Buffer<uint64_t> bits;
-
-  void prepare(int64_t cols, int64_t longest) {
-    if (seen.get()) return;
-    seen = zeros<bool>(cols);
-    list = zeros<Column>(longest + kRankLanes);
-    spare = Buffer<Column>(longest + kRankLanes);
-    bits = zeros<uint64_t>(cols / 64 + 1);
-  }
-
-  // Lists the columns of a result row, calling visit(entry of a)(entry of b, column) on each
-  // product.
-  template <class I, class F>
-  int64_t collect(const Rows<I> a, const Rows<I> b, int64_t row, F visit) const {
-    bool* const met = seen.get();
-    Column* const cols = list.get();
-    int64_t count = 0;
-    for (int64_t e = a.pointers[row], a_end = a.pointers[row + 1]; e < a_end; ++e) {
-      if (e + 8 < a.count) __builtin_prefetch(b.pointers + a.indices[e + 8]);
-      if (e + 4 < a.count) __builtin_prefetch(b.indices + b.pointers[a.indices[e + 4]]);
-      const I inner = a.indices[e];
-      const auto term = visit(e);
-      for (int64_t f = b.pointers[inner], b_end = b.pointers[inner + 1]; f < b_end; ++f) {
-        const auto col = static_cast<Column>(b.indices[f]);
-        cols[count] = col;
-        count += !met[col];
-        met[col] = true;
-        term(f, col);
-      }
-    }
-    for (int64_t k = 0; k < count; ++k) met[cols[k]] = false;
-    return count;
-  }
-
-  // The listed columns in increasing order.
-  const Column* sorted(int64_t count) const {
-    Column* const cols = list.get();
-    if (count <= kRankLimit) {
-      rank_sort(cols, count, spare.get());
-      return spare.get();
-    }
-    Column least = cols[0], most = cols[0];
-    for (int64_t k = 1; k < count; ++k) {
-      least = std::min(least, cols[k]);
-      most = std::max(most, cols[k]);
-    }
-    if ((most - least) / 16 > count) {
-      radix_sort(cols, spare.get(), count, 0);
-      return cols;
-    }
-    uint64_t* const words = bits.get();
-    for (int64_t k = 0; k < count; ++k) words[cols[k] / 64] |= uint64_t{1} << cols[k] % 64;
-    Column* next = cols;
-    for (Column word = least / 64; word <= most / 64; ++word) {
-      for (uint64_t rest = std::exchange(words[word], 0); rest != 0; rest &= rest - 1) {
-        *next++ = word * 64 + __builtin_ctzll(rest);
-      }
-    }
-    return cols;
-  }
-};
+using Column = ColumnSet::Column;
 
 // The rows of a, cut into tasks with about equal numbers of scalar products.
 struct Schedule {
@@ -150,7 +56,7 @@ class Product {
  public:
   // `names` are the true indices of b's columns, if those have been renumbered.
   Product(const Rows<I>& a, const Rows<I>& b, const int64_t* names)
-      : a_(a), b_(b), names_(names), schedule_(a, b), sets_(worker_count(schedule_.tasks())) {}
+      : a_(a), b_(b), names_(names), schedule_(a, b) {}
 
   std::tuple<Tensor, Tensor, Tensor> compute(const Tensor& a_values, const Tensor& b_values) {
     // Counting a result that cannot fit could take hours, so try its least possible size first.
@@ -168,62 +74,138 @@ class Product {
   }
 
  private:
-  template <class F>
-  void for_each_task(const F& body) {
-    parallel_workers(schedule_.tasks(), sets_.size(), [&](int64_t task, int worker) {
-      sets_[worker].prepare(b_.cols, schedule_.longest);
-      body(schedule_.starts[task], schedule_.starts[task + 1], worker);
+  // Calls body(first, last, scratch) on each task's rows. Each thread's scratch is made from
+  // `sizes`.
+  template <class Scratch, class F, class... Sizes>
+  void for_each_task(const F& body, Sizes... sizes) const {
+    std::vector<std::unique_ptr<Scratch>> own(worker_count(schedule_.tasks()));
+    parallel_workers(schedule_.tasks(), own.size(), [&](int64_t task, int worker) {
+      if (!own[worker]) own[worker] = std::make_unique<Scratch>(sizes...);
+      body(schedule_.starts[task], schedule_.starts[task + 1], *own[worker]);
     });
   }
 
-  int64_t count(I* pointers, int64_t entry_bytes) {
+  // Calls visit(entry of a)(entry of b, column) on each product of a row. It prefetches b's indices
+  // and any `values`.
+  template <class T, class F>
+  static void walk(const Rows<I> a, const Rows<I> b, const T* values, int64_t row, F visit) {
+    for (int64_t e = a.pointers[row], a_end = a.pointers[row + 1]; e < a_end; ++e) {
+      if (e + 12 < a.count) {
+        __builtin_prefetch(b.pointers + a.indices[e + 12]);
+        const I* const later = b.pointers + a.indices[e + 6];
+        const int64_t begin = later[0], end = std::min<int64_t>(later[1], begin + 24);
+        __builtin_prefetch(b.indices + begin), __builtin_prefetch(b.indices + end);
+        __builtin_prefetch(b.indices + (2 * begin + end) / 3);
+        __builtin_prefetch(b.indices + (begin + 2 * end) / 3);
+        if (values) __builtin_prefetch(values + begin), __builtin_prefetch(values + end);
+      }
+      const I inner = a.indices[e];
+      const auto term = visit(e);
+      for (int64_t f = b.pointers[inner], b_end = b.pointers[inner + 1]; f < b_end; ++f) {
+        term(f, static_cast<Column>(b.indices[f]));
+      }
+    }
+  }
+
+  // The last row that met each column, by a number that the thread gives its rows.
+  struct Stamps {
+    explicit Stamps(int64_t cols) : last(zeros<uint32_t>(cols)) {}
+    Buffer<uint32_t> last;
+    uint32_t now = 0;
+  };
+
+  int64_t count_row(int64_t row, Stamps& stamps) const {
+    if (const int64_t e = a_.pointers[row]; a_.pointers[row + 1] == e + 1) {
+      return b_.pointers[a_.indices[e] + 1] - b_.pointers[a_.indices[e]];
+    }
+    if (++stamps.now == 0) std::fill_n(stamps.last.get(), b_.cols, stamps.now++);
+    int64_t length = 0;
+    const auto meet = [&length, last = stamps.last.get(), now = stamps.now](int64_t, Column col) {
+      length += std::exchange(last[col], now) != now;
+    };
+    walk<I>(a_, b_, nullptr, row, [=](int64_t) { return meet; });
+    return length;
+  }
+
+  int64_t count(I* pointers, int64_t entry_bytes) const {
     std::atomic<int64_t> size{0};
-    for_each_task([&](int64_t first, int64_t last, int worker) {
+    const auto task = [&](int64_t first, int64_t last, Stamps& stamps) {
       int64_t total = 0;
       for (int64_t row = first; row < last; ++row) {
-        const int64_t length =
-            sets_[worker].collect(a_, b_, row, [](int64_t) { return [](int64_t, Column) {}; });
+        const int64_t length = count_row(row, stamps);
         pointers[row + 1] = static_cast<I>(length);
         total += length;
       }
       total = size += total;
       require_fits<I>(total);
       require_room(total, entry_bytes);
-    });
+    };
+    for_each_task<Stamps>(task, b_.cols);
     pointers[0] = 0;
     std::partial_sum(pointers, pointers + a_.rows + 1, pointers);
     return size;
   }
 
+  // The least and the greatest column of a result row.
+  std::pair<int64_t, int64_t> bounds(int64_t row) const {
+    int64_t least = b_.cols, most = 0;
+    for (int64_t e = a_.pointers[row]; e < a_.pointers[row + 1]; ++e) {
+      const I begin = b_.pointers[a_.indices[e]], end = b_.pointers[a_.indices[e] + 1];
+      if (begin == end) continue;
+      least = std::min<int64_t>(least, b_.indices[begin]);
+      most = std::max<int64_t>(most, b_.indices[end - 1]);
+    }
+    return {least, most};
+  }
+
   template <class T>
-  void fill(const T* a_values, const T* b_values, const I* pointers, I* indices, T* values) {
-    std::vector<Buffer<Wide<T>>> rows(sets_.size());
-    for_each_task([&](int64_t first, int64_t last, int worker) {
-      if (!rows[worker].get()) rows[worker] = zeros<Wide<T>>(b_.cols);
-      Wide<T>* const sums = rows[worker].get();
-      const ColumnSet& set = sets_[worker];
+  struct Accumulator : ColumnSet {
+    Accumulator(int64_t cols, int64_t longest)
+        : ColumnSet(cols, longest), sums(zeros<Wide<T>>(cols)) {}
+    Buffer<Wide<T>> sums;
+  };
+
+  template <class T>
+  void fill(const T* a_values, const T* b_values, const I* pointers, I* indices, T* values) const {
+    const auto task = [=, a = a_, b = b_](int64_t first, int64_t last, const Accumulator<T>& set) {
+      Wide<T>* const sums = set.sums.get();
       for (int64_t row = first; row < last; ++row) {
-        const int64_t length = set.collect(a_, b_, row, [=](int64_t e) {
-          return [=, scale = a_values[e]](int64_t f, Column col) {
-            sums[col] = add_product(sums[col], scale, b_values[f]);
-          };
-        });
-        const Column* cols = set.sorted(length);
+        const int64_t length = pointers[row + 1] - pointers[row], e = a.pointers[row];
         I* const to_indices = indices + pointers[row];
         T* const to_values = values + pointers[row];
-        const int64_t* const names = names_;
+        if (length == 0) continue;
+        if (a.pointers[row + 1] == e + 1) {
+          for (int64_t k = 0, f = b.pointers[a.indices[e]]; k < length; ++k, ++f) {
+            to_indices[k] = b.indices[f];
+            to_values[k] = convert<T>(add_product(Wide<T>{}, a_values[e], b_values[f]));
+          }
+          continue;
+        }
+        const auto add_all = [=](auto meet) {
+          walk(a, b, b_values, row, [=](int64_t entry) {
+            return [=, scale = a_values[entry]](int64_t f, Column col) {
+              sums[col] = add_product(sums[col], scale, b_values[f]);
+              meet(col);
+            };
+          });
+        };
+        const Column* cols = set.sorted(length, add_all, [=] { return bounds(row); });
         for (int64_t k = 0; k < length; ++k) {
-          to_indices[k] = static_cast<I>(names ? names[cols[k]] : cols[k]);
-          to_values[k] = convert<T>(std::exchange(sums[cols[k]], Wide<T>{}));
+          const Column col = cols[k];
+          to_indices[k] = static_cast<I>(col);
+          to_values[k] = convert<T>(std::exchange(sums[col], Wide<T>{}));
         }
       }
-    });
+      for (int64_t e = pointers[first]; names_ && e < pointers[last]; ++e) {
+        indices[e] = static_cast<I>(names_[indices[e]]);
+      }
+    };
+    for_each_task<Accumulator<T>>(task, b_.cols, schedule_.longest);
   }
 
   const Rows<I> a_, b_;
   const int64_t* const names_;
   const Schedule schedule_;
-  std::vector<ColumnSet> sets_;
 };
 
 // Numbers the columns that b uses from 0, in order. Returns their true indices.

@@ -64,8 +64,17 @@ void fill_groups(int dim, const Entries& pattern, const Slots<I>& slots, I* indi
                    const int64_t* group = pattern.coordinate(dim, begin, end, scratch[0]);
                    const int64_t* other = pattern.coordinate(1 - dim, begin, end, scratch[1]);
                    I* next = slots.of(part);
-                   for (int64_t k = 0; k < end - begin; ++k) {
-                     const I slot = next[group[k]]++;
+                   // Stores that miss the cache wait for each other, and prefetches do not.
+                   constexpr int64_t kAhead = 16;
+                   const int64_t count = end - begin;
+                   I places[kBlock + kAhead];
+#pragma GCC unroll 4
+                   for (int64_t k = 0; k < count; ++k) places[k] = next[group[k]]++;
+                   std::fill_n(places + count, kAhead, 0);
+                   for (int64_t k = 0; k < count; ++k) {
+                     __builtin_prefetch(indices + places[k + kAhead], 1);
+                     __builtin_prefetch(out + places[k + kAhead], 1);
+                     const I slot = places[k];
                      indices[slot] = static_cast<I>(other[k]);
                      out[slot] = payload(begin + k);
                    }

@@ -3,6 +3,8 @@
 #pragma once
 
 #include "blocks.h"
+#include "marks.h"
+#include "panels.h"
 #include "sddmm.h"
 #include "softmax.h"
 #include "spmm.h"
@@ -20,6 +22,11 @@ constexpr ProductKernel<T, I> compiled(ProductKernel<T, I>) {
 template <class T, class I>
 constexpr ColumnKernel<T, I> compiled(ColumnKernel<T, I>) {
   return {multiply_column<T, I>, scatter_column<T, I>};
+}
+
+template <class T, class I>
+constexpr PanelKernel<T, I> compiled(PanelKernel<T, I>) {
+  return {multiply_in_panels<T, I>};
 }
 
 template <class T, class I>
@@ -48,9 +55,13 @@ constexpr ByType<Kernel, Types...> compiled(ByType<Kernel, Types...>) {
 }
 
 constexpr VectorKernels kNone{};
-constexpr VectorKernels kKernels{compiled(kNone.products), compiled(kNone.columns),
-                                 compiled(kNone.softmaxes), compiled(kNone.dots),
-                                 compiled(kNone.tiles)};
+constexpr VectorKernels kKernels{compiled(kNone.products),
+                                 compiled(kNone.columns),
+                                 compiled(kNone.panels),
+                                 compiled(kNone.softmaxes),
+                                 compiled(kNone.dots),
+                                 compiled(kNone.tiles),
+                                 take_marks};
 
 }  // namespace
 }  // namespace sparsefix

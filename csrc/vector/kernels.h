@@ -52,7 +52,7 @@ struct RowDots {
   int64_t count;
   const T *x, *y;
   int64_t x_stride, y_stride, width;
-  Compute<T>* out;  // with room for `count` rounded up to a multiple of four
+  Compute<T>* out;  // with room for `count` rounded up to a multiple of kSlack
   bool prefetch;
 };
 
@@ -81,6 +81,9 @@ struct Transposition {
 // The elements past its end that an array of RowTerms must have room for.
 inline constexpr int64_t kSlack = 16;
 
+// The bytes in a line of marks.
+inline constexpr int64_t kMarkLine = 64;
+
 // A number for each entry of some rows, from the entry pointers[0] on.
 template <class T, class I>
 struct RowTerms {
@@ -104,6 +107,15 @@ template <class T, class I>
 struct ColumnKernel {
   void (*multiply)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row);
   void (*scatter)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row, double* sums);
+};
+
+inline constexpr int64_t kPanelRows = 128, kPanelLines = 4;
+
+// For up to kPanelRows rows, and a packed dense factor whose rows are 2 to kPanelLines whole cache
+// lines. It takes `panel` of those rows at a time.
+template <class T, class I>
+struct PanelKernel {
+  void (*multiply)(const RowProduct<T, I>&, int64_t rows, int64_t panel);
 };
 
 // Both replace the terms. `gradient` takes those to be the gradient of the softmax `weights`.
@@ -135,9 +147,13 @@ struct VectorKernels {
                  Complex<double>>
       products;
   ByTypeAndIndex<ColumnKernel, float, double, BFloat16, Half> columns;
+  ByTypeAndIndex<PanelKernel, float, double> panels;
   ByTypeAndIndex<SoftmaxKernel, float, double> softmaxes;
   ByType<DotKernel, float, double, BFloat16, Half> dots;
   ByType<TileKernel, float, double> tiles;
+  // Clears those `lines` of `marks`, and lists the bytes in them that were 1. It returns their
+  // number. `out` must have room for kSlack more.
+  int64_t (*take_marks)(uint8_t* marks, const uint32_t* lines, int64_t count, uint32_t* out);
 };
 
 template <class T>

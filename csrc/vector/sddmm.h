@@ -4,7 +4,7 @@
 // before it, with the repeated elements cleared, and narrow rows take narrower packs.
 #pragma once
 
-#include "pack.h"
+#include "lanes.h"
 
 namespace sparsefix {
 namespace {
@@ -89,9 +89,9 @@ SPARSEFIX_INLINE void dot_pairs(const RowDots<T>& d, Bits<N * sizeof(T)> mask, c
 }
 
 template <class T, int N = kFullPack<T>>
-void dot_rows(const RowDots<T>& given) {
+void dot_any_rows(const RowDots<T>& given) {
   if constexpr (N > 1) {
-    if (given.width < N) return dot_rows<T, N / 2>(given);
+    if (given.width < N) return dot_any_rows<T, N / 2>(given);
   }
   const RowDots<T> d = given;
   unsigned char fresh[N * sizeof(T)];
@@ -109,6 +109,52 @@ void dot_rows(const RowDots<T>& given) {
     }
     const int64_t* later = first + kPairsAhead + kPairs <= d.count ? cols + kPairsAhead : cols;
     dot_pairs<T, N>(d, mask, rows, cols, later, d.out + first);
+  }
+}
+
+// For rows of `Count` whole vectors, a vector of results at a time.
+template <class T, int Count, bool Prefetch>
+__attribute__((noinline)) void dot_whole_rows(const RowDots<T>& given) {
+  constexpr int kGroup = kLanes<T>, kWidth = Count * kGroup;
+  constexpr int64_t kAhead = std::min<int64_t>(32, 48 * 64 / (kWidth * sizeof(T)));
+  const RowDots<T> d = given;
+  for (int64_t first = 0; first < d.count; first += kGroup) {
+    const int64_t *rows = d.rows + first, *cols = d.cols + first;
+    int64_t padded[2][kGroup];
+    if (__builtin_expect(first + kGroup > d.count, 0)) {
+      for (int64_t k = 0; k < kGroup; ++k) {
+        padded[0][k] = rows[std::min(k, d.count - 1 - first)];
+        padded[1][k] = cols[std::min(k, d.count - 1 - first)];
+      }
+      rows = padded[0], cols = padded[1];
+    }
+    const int64_t* later = first + kAhead + kGroup <= d.count ? cols + kAhead : cols;
+    Full<T> sums[kGroup];
+    SPARSEFIX_UNROLL
+    for (int k = 0; k < kGroup; ++k) {
+      const T *x = d.x + rows[k] * d.x_stride, *y = d.y + cols[k] * d.y_stride;
+      SPARSEFIX_UNROLL
+      for (int c = 0; Prefetch && c < kWidth; c += 64 / sizeof(T)) {
+        __builtin_prefetch(d.y + later[k] * d.y_stride + c);
+      }
+      sums[k] = read<Full<T>>(x) * read<Full<T>>(y);
+      SPARSEFIX_UNROLL
+      for (int c = kGroup; c < kWidth; c += kGroup) {
+        sums[k] += read<Full<T>>(x + c) * read<Full<T>>(y + c);
+      }
+    }
+    write(d.out + first, totals<T, false>(sums));
+  }
+}
+
+template <class T, int Count = 8>
+void dot_rows(const RowDots<T>& d) {
+  if constexpr (Count == 0 || !std::is_floating_point_v<T>) {
+    dot_any_rows<T>(d);
+  } else if (d.width != Count * kLanes<T>) {
+    dot_rows<T, Count / 2>(d);
+  } else {
+    d.prefetch ? dot_whole_rows<T, Count, true>(d) : dot_whole_rows<T, Count, false>(d);
   }
 }
 

@@ -12,6 +12,7 @@ namespace {
 
 constexpr int kTileRegisters = 8;
 constexpr int64_t kSumBlock = 128;
+constexpr int64_t kRowsAhead = 8;       // of the result
 constexpr int64_t kPrefetchLines = 48;  // cache lines between a prefetch and its use
 
 template <class T, int N, int Count>
@@ -104,6 +105,8 @@ __attribute__((noinline)) void multiply_tile(const RowProduct<T, I>& p, int64_t 
   for (int64_t row = first; row < stop; ++row, out += width) {
     const int64_t begin = pointers[row], end = pointers[row + 1];
     const int64_t ahead = N > 1 && end <= prefetch_end ? kAhead : 0;
+    if (ahead && row + kRowsAhead < stop)
+      Tile<T, N, Count>::prefetch(out + kRowsAhead * width, last);
     if constexpr (!std::is_same_v<T, bool>) {
       if (__builtin_expect(end - begin > kSumBlock, 0)) {
         multiply_long_row<T, I, N, Count>(p, row, left, last, ahead);

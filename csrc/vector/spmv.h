@@ -9,7 +9,7 @@
 namespace sparsefix {
 namespace {
 
-constexpr int64_t kChunkRows = 512, kChunkEntries = 2048;
+constexpr int64_t kChunkRows = 512, kChunkEntries = 2048, kStep = 16;
 
 // The end of the rows from `first` on that make a chunk. It is `first` if that row is too long.
 template <class I>
@@ -23,6 +23,18 @@ int64_t chunk_end(const I* pointers, int64_t first, int64_t stop) {
   return end;
 }
 
+// Asks for a line's worth of the values a little further on, and of the indices that the next task
+// checks, so that memory is busy while this one computes.
+template <class T, class I>
+SPARSEFIX_INLINE void prefetch_entries(const I* indices, const T* values) {
+  constexpr int64_t kTask = 16 << 10;
+  SPARSEFIX_UNROLL
+  for (int k = 0; k < kStep; k += 64 / sizeof(I)) __builtin_prefetch(indices + kTask + k, 0, 2);
+  SPARSEFIX_UNROLL
+  for (int k = 0; k < kStep; k += 64 / sizeof(T))
+    __builtin_prefetch(values + kChunkEntries + k, 0, 2);
+}
+
 // Loads by lane are faster than the processors' own gathers.
 template <bool Adjacent, class T, class I>
 SPARSEFIX_INLINE void form_products(const I* indices, const T* values, int64_t count,
@@ -31,15 +43,19 @@ SPARSEFIX_INLINE void form_products(const I* indices, const T* values, int64_t c
   constexpr int kGroup = 16 / sizeof(C);
   if (Adjacent) stride = 1;
   int64_t e = 0;
-#pragma GCC unroll 2
-  for (; e + kGroup <= count; e += kGroup) {
-    Vector<C, kGroup> scales, x;
+#pragma GCC unroll 1
+  for (; e + kStep <= count; e += kStep) {
+    prefetch_entries(indices + e, values + e);
     SPARSEFIX_UNROLL
-    for (int k = 0; k < kGroup; ++k) {
-      scales[k] = factor(values + e + k);
-      x[k] = factor(dense + indices[e + k] * stride);
+    for (int at = 0; at < kStep; at += kGroup) {
+      Vector<C, kGroup> scales, x;
+      SPARSEFIX_UNROLL
+      for (int k = 0; k < kGroup; ++k) {
+        scales[k] = factor(values + e + at + k);
+        x[k] = factor(dense + indices[e + at + k] * stride);
+      }
+      write(out + e + at, scales * x);
     }
-    write(out + e, scales * x);
   }
   for (; e < count; ++e) out[e] = factor(values + e) * factor(dense + indices[e] * stride);
 }
@@ -86,8 +102,14 @@ void scatter_products(const I* indices, const T* values, const Compute<T>* scale
                       double* sums) {
   alignas(64) double terms[kChunkEntries];
   for (int64_t e = 0; e < count; ++e) terms[e] = factor(values + e) * scales[e];
-#pragma GCC unroll 4
-  for (int64_t e = 0; e < count; ++e) sums[indices[e]] += terms[e];
+  int64_t e = 0;
+#pragma GCC unroll 1
+  for (; e + kStep <= count; e += kStep) {
+    prefetch_entries(indices + e, values + e);
+    SPARSEFIX_UNROLL
+    for (int k = 0; k < kStep; ++k) sums[indices[e + k]] += terms[e + k];
+  }
+  for (; e < count; ++e) sums[indices[e]] += terms[e];
 }
 
 template <class T, class I>
