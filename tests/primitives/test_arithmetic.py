@@ -41,6 +41,43 @@ def run(request, device):
     return call
 
 
+@pytest.mark.parametrize("spread", [1, 2**20], ids=["as given", "renumbered"])
+def test_a_sparse_product_orders_rows_of_every_length_and_span(run, spread):
+    """Each row of the result joins two rows of the right factor, or copies one."""
+    cols, generator = 600_000, torch.Generator().manual_seed(0)
+    kinds = [(1, cols), (9, cols), (30, 5000), (30, cols), (60, cols), (400, cols), (40_000, cols)]
+    right = [
+        torch.randperm(span, generator=generator)[:length].sort().values + (cols - span)
+        for length, span in kinds
+        for _ in range(4)
+    ]
+    left = [[k, k + 1] for k in range(0, len(right), 2)] + [[k] for k in range(0, len(right), 4)]
+
+    def stacked(rows):
+        pointers = torch.tensor([0, *map(len, rows)]).cumsum(0)
+        return pointers, torch.cat([torch.as_tensor(row) for row in rows])
+
+    a, (pointers, columns) = stacked(left), stacked(right)
+    operands = *a, [len(left), len(right)], torch.full(a[1].shape, 2.0)
+    operands += pointers, columns * spread, [len(right), cols * spread], (columns % 7).float()
+    joined = [torch.cat([right[k] for k in row]).unique(return_counts=True) for row in left]
+    wanted = stacked([row for row, _ in joined])
+    values = 2.0 * (wanted[1] % 7) * torch.cat([counts for _, counts in joined])
+    assert_same(run("_spgemm", *operands), (values, wanted[0], wanted[1] * spread), "product")
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize("cols", [50, 20_000], ids=["in cache", "prefetched"])
+def test_sampled_products_of_whole_vectors(run, dtype, cols):
+    generator = torch.Generator().manual_seed(0)
+    rows = torch.randint(30, (203,), generator=generator)
+    indices = torch.stack([rows, torch.randint(cols, (203,), generator=generator)])
+    for width in (2, 4, 8, 16, 32, 64, 128):
+        x, y = (torch.randint(-3, 4, (n, width), generator=generator) for n in (30, cols))
+        found = run("_sddmm", None, indices, [30, cols], x.to(dtype), y.to(dtype))
+        assert_same(found, ((x[indices[0]] * y[indices[1]]).sum(1).to(dtype),), f"width {width}")
+
+
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.complex64], ids=str)
 def test_long_sums_do_not_drift(dtype, run):
     count = 200_000

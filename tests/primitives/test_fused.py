@@ -129,6 +129,18 @@ def test_a_linear_layer_takes_any_strides_and_dimensions(block):
         assert out.is_contiguous() and torch.equal(out, F.linear(view.contiguous(), p, bias))
 
 
+@pytest.mark.parametrize("dtype", REALS)
+def test_a_linear_layer_in_panels_of_every_width(each_set, dtype):
+    """Many features, and many entries in a row. The last band and the last tile are partial."""
+    dense = pruned((150, 701), (1, 1), dtype)[0]
+    dense[5, 300:], dense[6, :600] = 0, 0
+    p, bias = prepare(dense.to_sparse_csr()), torch.rand(150, dtype=dtype)
+    line = 64 // dtype.itemsize
+    for tokens in (2 * line, 3 * line, 4 * line, 6 * line, 8 * line + 3):
+        x = torch.rand(tokens, 701, dtype=dtype)
+        close(F.linear(x, p, bias), F.linear(x.double(), dense.double(), bias.double()))
+
+
 def test_a_linear_layer_with_more_features_than_a_tile_holds():
     dense, a = pruned((20, 70_000), (1, 1), torch.float32, 0.05)
     x = torch.rand(5, 70_000)
