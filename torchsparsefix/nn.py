@@ -21,6 +21,7 @@ from ._layouts.parts import CSR as _CSR
 from ._layouts.parts import is_sparse as _is_sparse
 from ._prepared import matrix as _matrix
 from ._prepared import prepare as _prepare
+from ._prepared import short_paths as _short_paths
 from ._torch import extras as _extras
 from ._torch.arrays import new_compressed as _new_compressed
 
@@ -65,6 +66,10 @@ class SparseLinear(_extras.ModuleWithExtras):
         return self._pattern.with_values(self.values)
 
     def forward(self, input: _Tensor) -> _Tensor:
+        if not _torch.compiler.is_compiling() and type(self).weight is SparseLinear.weight:
+            out: _Tensor | None = _short_paths.layer(input, self._pattern, self.values, self.bias)
+            if out is not None:
+                return out
         return _torch.nn.functional.linear(input, self.weight, self.bias)
 
     def to_dense(self) -> _Linear:

@@ -73,6 +73,45 @@ SPARSEFIX_INLINE void transpose_square(Full<E>* rows) {
   }
 }
 
+// Keeps the compiler from seeing how a value was formed, and so from fusing it into its next use.
+template <class V>
+SPARSEFIX_INLINE V opaque(V value) {
+  if constexpr (std::is_integral_v<V>) {
+    asm("" : "+r"(value));
+  } else {
+#ifdef __aarch64__
+    asm("" : "+w"(value));
+#elif defined(__x86_64__)
+    asm("" : "+v"(value));
+#endif
+  }
+  return value;
+}
+
+// N valid indices. A gather is bound by its loads, so narrow ones are read two at a time.
+template <int N, class I>
+SPARSEFIX_INLINE std::array<int64_t, N> read_indices(const I* indices) {
+  std::array<int64_t, N> all;
+  SPARSEFIX_UNROLL
+  for (int k = 0; k < N; k += 2) {
+    if constexpr (sizeof(I) == 4) {
+      const uint64_t pair = opaque(read<uint64_t>(indices + k));
+      all[k] = static_cast<uint32_t>(pair), all[k + 1] = pair >> 32;
+    } else {
+      all[k] = indices[k], all[k + 1] = indices[k + 1];
+    }
+  }
+  return all;
+}
+
+// Lane k is source[indices[k]].
+template <class E, class I, int... K>
+SPARSEFIX_INLINE Full<E> gathered(const E* source, const I* indices,
+                                  std::integer_sequence<int, K...>) {
+  const auto at = read_indices<kLanes<E>>(indices);
+  return Full<E>{source[at[K]]...};
+}
+
 // The first `count` elements at `from`, and then lanes of `rest`. It may read a whole vector.
 template <class E>
 SPARSEFIX_INLINE Full<E> leading(const E* from, int64_t count, Full<E> rest) {

@@ -1,7 +1,8 @@
 // Rows of a sparse matrix, or their transpose, times one real column. A part of body.h.
 //
 // The rows are taken in chunks. One loop runs over all of a chunk's entries, whatever their rows,
-// and rows.h goes between entries and rows.
+// and rows.h goes between entries and rows. Rows of several vectors are summed in registers
+// instead, with the same roundings in the same order.
 #pragma once
 
 #include "rows.h"
@@ -48,11 +49,12 @@ SPARSEFIX_INLINE void form_products(const I* indices, const T* values, int64_t c
     prefetch_entries(indices + e, values + e);
     SPARSEFIX_UNROLL
     for (int at = 0; at < kStep; at += kGroup) {
+      const auto cols = read_indices<kGroup>(indices + e + at);
       Vector<C, kGroup> scales, x;
       SPARSEFIX_UNROLL
       for (int k = 0; k < kGroup; ++k) {
         scales[k] = factor(values + e + at + k);
-        x[k] = factor(dense + indices[e + at + k] * stride);
+        x[k] = factor(dense + cols[k] * stride);
       }
       write(out + e + at, scales * x);
     }
@@ -73,6 +75,62 @@ __attribute__((noinline)) void form_products(const RowProduct<T, I>& p, int64_t 
   for (int64_t e = 0; e < end - begin; ++e) out[e] = factor(values + e) * x;
 }
 
+// As `fold_terms` of the products, for up to kRowBlock of them. It reads up to kLanes entries more.
+template <class T, class I>
+SPARSEFIX_INLINE Full<T> fold_products(const I* indices, const T* values, int64_t count,
+                                       const T* dense) {
+  Full<T> lanes = everywhere<T>(-0.0);
+  int64_t e = 0;
+#pragma GCC unroll 1
+  for (; e + kLanes<T> < count; e += kLanes<T>) {
+    lanes += opaque(read<Full<T>>(values + e) * gathered(dense, indices + e, LaneList<T>{}));
+  }
+  T last[kLanes<T>];
+  write(last, read<Full<T>>(values + e) * gathered(dense, indices + e, LaneList<T>{}));
+  return lanes + leading(last, count - e, Full<T>{});
+}
+
+template <class T, class I>
+__attribute__((noinline)) void multiply_in_registers(const RowProduct<T, I>& p, int64_t first,
+                                                     int64_t last, T* sums) {
+  const I *const pointers = p.pointers, *const indices = p.indices;
+  const T *const values = p.values, *const dense = p.dense;
+  for (int64_t top = first; top < last; top += kLanes<T>) {
+    Full<T> rows[kLanes<T>] = {};
+#pragma GCC unroll 1
+    for (int64_t k = 0; k < std::min<int64_t>(kLanes<T>, last - top); ++k) {
+      const int64_t begin = pointers[top + k], end = pointers[top + k + 1];
+      if (end - begin <= kRowBlock<T>) {
+        rows[k] = fold_products(indices + begin, values + begin, end - begin, dense);
+        continue;
+      }
+      double total = 0;
+      for (int64_t e = begin; e < end; e += kRowBlock<T>) {
+        const int64_t count = std::min(kRowBlock<T>, end - e);
+        total += sum_lanes<T, kLanes<T>>(fold_products(indices + e, values + e, count, dense));
+      }
+      rows[k] = Full<T>{static_cast<T>(total)};
+    }
+    write(sums + (top - first), totals<T, false>(rows));
+  }
+}
+
+// Sums the rows of a chunk, or the first of them. It returns where it stopped.
+template <class T, class I>
+int64_t sum_chunk(const RowProduct<T, I>& p, int64_t first, int64_t last, Compute<T>* terms,
+                  Compute<T>* sums) {
+  if constexpr (std::is_floating_point_v<T>) {
+    if (p.stride == 1 && p.pointers[last] - p.pointers[first] >= (last - first) * 4 * kLanes<T>) {
+      int64_t end = last;
+      while (end > first && p.pointers[end] > p.checked - kLanes<T>) --end;
+      if (end > first) return multiply_in_registers(p, first, end, sums), end;
+    }
+  }
+  form_products(p, p.pointers[first], p.pointers[last], terms);
+  reduce_rows<Compute<T>, false>(p.pointers + first, last - first, terms, sums);
+  return last;
+}
+
 template <class T, class I>
 void multiply_column(const RowProduct<T, I>& p, int64_t first, int64_t stop) {
   using C = Compute<T>;
@@ -80,8 +138,7 @@ void multiply_column(const RowProduct<T, I>& p, int64_t first, int64_t stop) {
   for (int64_t last; first < stop; first = last) {
     last = chunk_end(p.pointers, first, stop);
     if (last > first) {
-      form_products(p, p.pointers[first], p.pointers[last], terms);
-      reduce_rows<C, false>(p.pointers + first, last - first, terms, sums);
+      last = sum_chunk(p, first, last, terms, sums);
       T* const out = p.out + first;
       for (int64_t k = 0; k < last - first; ++k) Pack<T, 1>{{sums[k]}}.store(out + k);
       continue;

@@ -186,3 +186,30 @@ def test_distributed_data_parallel_takes_a_buffer_that_it_does_not_broadcast():
     finally:
         dist.destroy_process_group()
     assert_close(model.bias.grad[0], dense.sum())
+
+
+def test_a_mode_sees_the_calls_of_a_layer_and_of_a_product():
+    class Doubling(torch.overrides.TorchFunctionMode):
+        def __torch_function__(self, func, types, args=(), kwargs=None):
+            out = func(*args, **(kwargs or {}))
+            return 2 * out if "matmul" in func.__name__ or func.__name__ == "linear" else out
+
+    layer, x = SparseLinear(torch.eye(3)), torch.ones(3)
+    weight = layer.weight
+    with Doubling():
+        results = layer(x), weight @ x
+    assert [out.tolist() for out in results] == [[2, 2, 2]] * 2
+
+
+def test_a_subclass_s_own_weight_is_used():
+    class Negated(SparseLinear):
+        weight = property(lambda self: -SparseLinear.weight.fget(self))
+
+    assert Negated(torch.eye(3))(torch.ones(3)).tolist() == [-1, -1, -1]
+
+
+def test_values_of_another_shape_are_refused():
+    layer = SparseLinear(torch.eye(2))
+    layer.values = torch.nn.Parameter(torch.ones(2, 1, 1))
+    with pytest.raises(RuntimeError, match=r"'values' must have shape \(2,\)"):
+        layer(torch.ones(2))

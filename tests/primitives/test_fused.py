@@ -82,6 +82,18 @@ def test_vector_products_and_sums_of_rows_of_every_length(each_set, dtype):
                 close(form.mean(dim, keepdim=True), exact.mean(dim, keepdim=True))
 
 
+@pytest.mark.parametrize("dtype", REALS)
+def test_long_rows_give_the_same_bits_whatever_the_vector_s_stride(each_set, dtype):
+    """Only adjacent elements are summed in registers. No row has the column of the NaN."""
+    dense = ragged(dtype, [64, 65, 0, 300, 1, 127, 700, 1500, 80] * 9, 2000)
+    dense[:, 0] = 0
+    a, x = dense.to_sparse_csr(), torch.randn(2000, 2, dtype=dtype)[:, 0]
+    exact, x[0] = dense.double() @ x.double(), math.nan
+    for form in (a, prepare(a)):
+        close(form @ x.contiguous(), exact)
+        assert torch.equal(form @ x.contiguous(), form @ x)
+
+
 def test_a_nan_stays_in_its_row_and_column(each_set):
     dense = ragged(torch.float32, [3, 0, 5, 20, 1] * 100, 300)
     dense[7, 11], dense[8, 12] = math.nan, math.inf

@@ -10,6 +10,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
 from .._autograd.tensors import unwrap, wrap
 from .._layouts.convert import convert
@@ -64,6 +65,15 @@ class Prepared(Operand):
     def _serve(self, operator: str, *args: Any, **options: Any) -> Any:
         with without_torch_function():
             return ENTRIES["direct"](operator, args, options)
+
+    @hide_from_compiler
+    def __matmul__(self, other: Any) -> Any:
+        """An iteration on a small graph would spend a fifth of its time in PyTorch's relay."""
+        if not has_torch_function_unary(other):
+            with without_torch_function():
+                if (result := ENTRIES["matmul"](self, other)) is not None:
+                    return result
+        return Tensor.__matmul__(self, other)
 
     _pointers = property(lambda self: self._pattern.pointers)
     _columns = property(lambda self: self._pattern.indices)
