@@ -18,7 +18,7 @@ from .timing import Case, Contender, patched
 
 PLAIN = "ours, not prepared"
 LAYER = "3072x768"
-SHARES = (0.7, 0.8, 0.85, 0.9, 0.95, 0.99)
+SHARES = (0.5, 0.6, 0.7, 0.8, 0.85, 0.9, 0.95, 0.99)
 TOKENS = (1, 128, 1024)
 
 

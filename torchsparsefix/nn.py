@@ -168,7 +168,7 @@ def _sparse_twin(layer: _Linear, threshold: float, uses: _Any) -> SparseLinear |
     return twin
 
 
-def sparsify(model: _Module, threshold: float = 0.89) -> _Module:
+def sparsify(model: _Module, threshold: float = 0.79) -> _Module:
     """Swaps, in place, each `nn.Linear` with a share of zeros of `threshold` or more.
 
     It returns `model`, or the new layer if `model` itself is one. It takes the masks of

@@ -73,7 +73,8 @@ def test_sparsify_swaps_by_the_share_of_zeros():
     assert not (model[1].training or model[1].values.requires_grad)
     assert int((model[1].bias == 0).sum()) == 4
     assert_close(model[1](x), x @ weight.T + model[1].bias)
-    assert type(sparsify(pruned(nn.Linear(7, 7)))) is SparseLinear
+    by_default = [type(sparsify(pruned(nn.Linear(7, 7), amount))) for amount in (0.7, 0.8, 0.9)]
+    assert by_default == [nn.Linear, SparseLinear, SparseLinear]
 
 
 def test_sparsify_keeps_ties_hooks_and_subclasses():
