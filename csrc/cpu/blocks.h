@@ -16,6 +16,7 @@ struct Blocks {
   static constexpr int64_t kTerms = 256;
 
   // The rows of blocks [first, last) times `dense`, into `out`, which starts with the first.
+  // A single column must have a stride of 1.
   void multiply(int64_t first, int64_t last, const T* dense, int64_t stride, int64_t width,
                 T* out) const {
     const TileKernel<T>& kernel = vector_kernels().tiles;

@@ -103,17 +103,21 @@ void multiply_tokens(const Weight<T, I>& w, const Tensor& x, const T* bias, T* o
     Worker& own = workers[number];
     const int64_t start = task / ranges.count * span, width = std::min(span, tokens - start);
     if (own.start < 0) {
-      own.tile = Buffer<T>(is_tiled ? features * span : 0);
+      own.tile = Buffer<T>(is_tiled ? features * span : features);
       own.band = Buffer<T>(band_rows * w.height * span);
     }
-    if (std::exchange(own.start, start) != start && is_tiled) {
+    const bool is_new = std::exchange(own.start, start) != start;
+    if (is_new && is_tiled) {
       kernel.transpose({from + start * source.stride, source.stride, width, features,
                         own.tile.get(), width, nullptr});
+    } else if (is_new && width == 1) {  // the kernel for blocks needs a lone token packed
+      for (int64_t k = 0; k < features; ++k) own.tile[k] = from[k * source.stride + start];
     }
-    const T* const dense = is_tiled ? own.tile.get() : from + start;
+    const bool is_packed = is_tiled || width == 1;
+    const T* const dense = is_packed ? own.tile.get() : from + start;
     for (int64_t row = first; row < last; row += band_rows) {
       const int64_t stop = std::min(last, row + band_rows), top = row * w.height;
-      w.multiply(row, stop, dense, is_tiled ? width : source.stride, width, own.band.get());
+      w.multiply(row, stop, dense, is_packed ? width : source.stride, width, own.band.get());
       kernel.transpose({own.band.get(), width, (stop - row) * w.height, width,
                         out + start * outputs + top, outputs, bias ? bias + top : nullptr});
     }

@@ -214,3 +214,13 @@ def test_values_of_another_shape_are_refused():
     layer.values = torch.nn.Parameter(torch.ones(2, 1, 1))
     with pytest.raises(RuntimeError, match=r"'values' must have shape \(2,\)"):
         layer(torch.ones(2))
+
+
+def test_an_exported_layer_trains():
+    layer, x = SparseLinear(torch.rand(3, 4), torch.rand(3)), torch.rand(2, 4, requires_grad=True)
+    exported = torch.export.export(layer, (x.detach(),)).run_decompositions().module()
+    found, wanted = (
+        torch.autograd.grad(module(x).square().sum(), (x, module.values, module.bias))
+        for module in (exported, layer)
+    )
+    assert_close(found, wanted)

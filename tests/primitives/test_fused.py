@@ -1,5 +1,6 @@
 """The fused CPU kernels, in each instruction set, against dense PyTorch in double precision."""
 
+import functools
 import itertools
 import math
 
@@ -11,6 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 
 from torchsparsefix import ops, prepare, sparse_mode
 from torchsparsefix._primitives import backends
+from torchsparsefix.nn import SparseLinear
 
 from .settings import has_cpu_kernels, instruction_sets, threads, without_short_paths
 
@@ -142,6 +144,15 @@ def test_a_linear_layer_takes_any_strides_and_dimensions(block):
 
 
 @pytest.mark.parametrize("dtype", REALS)
+@pytest.mark.parametrize("block", [(1, 1), (2, 4)])
+def test_a_last_tile_of_one_token_that_is_not_packed(each_set, dtype, block):
+    dense, a = pruned((8, 8), block, dtype)
+    x = torch.rand(8, 129, dtype=dtype)
+    for view in (x.t(), x[0, :, None].expand(129, 8)):
+        close(F.linear(view, a), view.double() @ dense.double().t())
+
+
+@pytest.mark.parametrize("dtype", REALS)
 def test_a_linear_layer_in_panels_of_every_width(each_set, dtype):
     """Many features, and many entries in a row. The last band and the last tile are partial."""
     dense = pruned((150, 701), (1, 1), dtype)[0]
@@ -154,9 +165,10 @@ def test_a_linear_layer_in_panels_of_every_width(each_set, dtype):
 
 
 def test_a_linear_layer_with_more_features_than_a_tile_holds():
-    dense, a = pruned((20, 70_000), (1, 1), torch.float32, 0.05)
-    x = torch.rand(5, 70_000)
-    close(F.linear(x, prepare(a)), x.double() @ dense.double().t())
+    for block, tokens in (((1, 1), 5), ((2, 2), 129)):
+        dense, a = pruned((20, 70_000), block, torch.float32, 0.05)
+        x = torch.rand(tokens, 70_000)
+        close(F.linear(x, prepare(a)), x.double() @ dense.double().t())
 
 
 def test_a_long_row_of_blocks_does_not_drift(each_set):
@@ -285,6 +297,52 @@ def test_attention_of_many_heads_goes_in_rounds():
     with without_short_paths():
         exact = attend(p.with_values, [p.values(), *heads], upstream)
     for pair in zip(attend(p.with_values, [p.values(), *heads], upstream), exact, strict=True):
+        close(*pair)
+
+
+RECORDED = {
+    "linear": lambda w, x: F.linear(x.view(2, 3, 6), w, x[0]),
+    "left": lambda w, x: w @ x,
+    "right": lambda w, x: x @ w,
+    "softmax": lambda w, x: torch.sparse.softmax(w, 1) @ x,
+    "attention": lambda w, x: F.scaled_dot_product_attention(x, x, x, w),
+}
+
+
+def recorded(name, block):
+    """A function of a matrix's values and a dense matrix, and those two."""
+    p = prepare(pruned((6, 6), block, torch.float64)[1])
+    operands = p.values().detach(), torch.rand(6, 6, dtype=torch.float64)
+    operands = tuple(x.requires_grad_() for x in operands)
+    return lambda values, x: RECORDED[name](p.with_values(values), x), operands
+
+
+@pytest.mark.parametrize("block", [(1, 1), (2, 3)])
+@pytest.mark.parametrize("name", RECORDED)
+def test_the_backward_pass_of_an_eager_call_can_be_transformed(name, block):
+    function, operands = recorded(name, block)
+    out = function(*operands)
+    upstream = torch.randn_like(out)
+
+    def pull(v):
+        return torch.autograd.grad(out, operands, v, retain_graph=True, create_graph=True)
+
+    for pair in zip(torch.func.jvp(pull, (upstream,), (upstream,))[1], pull(upstream), strict=True):
+        close(*pair)
+    pushed = torch.func.grad(lambda v: sum(x.sum() for x in pull(v)))(upstream)
+    close((pushed * upstream).sum(), sum(x.sum() for x in pull(upstream)))
+
+
+@pytest.mark.parametrize("block", [(1, 1), (2, 3)])
+def test_a_linear_layer_has_a_vectorized_jacobian(block):
+    layer = SparseLinear(pruned((6, 6), block, torch.float64)[1], torch.rand(6).double())
+
+    def function(values, bias, x):
+        return torch.func.functional_call(layer, {"values": values, "bias": bias}, x)
+
+    operands = layer.values, layer.bias, torch.rand(2, 3, 6).double()
+    jacobian = functools.partial(torch.autograd.functional.jacobian, function, operands)
+    for pair in zip(jacobian(vectorize=True), jacobian(), strict=True):
         close(*pair)
 
 

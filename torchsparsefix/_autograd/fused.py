@@ -1,6 +1,9 @@
 """The fused CPU kernels, in the autograd graph if an operand is. Their gradients nest."""
 
-from collections.abc import Callable
+import functools
+import itertools
+import math
+from collections.abc import Callable, Iterable
 from typing import Any
 
 import torch
@@ -10,7 +13,7 @@ from .._primitives import calls, fused
 from .._primitives.indexing import coordinates, expand
 from .._primitives.owned import OwnedPattern
 from .._primitives.pattern import Pattern
-from .._torch.state import hide_from_compiler, is_tracked
+from .._torch.state import hide_from_compiler, is_tracked, is_transforming
 from .saving import backward_context, save
 
 
@@ -35,20 +38,29 @@ def _product(p: Pattern, values: Tensor, x: Tensor, bias: Tensor | None, is_line
     return fused.block_product(p.pointers, p.indices, p.shape, values, x, p.facts)
 
 
-def _samples(p: Pattern, block: tuple[int, ...], x: Tensor, y: Tensor) -> Tensor:
-    """``x @ y.T`` at each entry, or in each block."""
+def _elements(p: Pattern, block: tuple[int, ...]) -> Pattern:
+    """The place of each of the values, in their order."""
     if not block:
-        return calls.sddmm(p, x, y)
+        return p
     corners = coordinates(p.pointers, p.indices)[:, :, None, None]
-    rows = corners[0] * block[0] + torch.arange(block[0], device=x.device)[:, None]
-    cols = corners[1] * block[1] + torch.arange(block[1], device=x.device)
+    rows = corners[0] * block[0] + torch.arange(block[0], device=corners.device)[:, None]
+    cols = corners[1] * block[1] + torch.arange(block[1], device=corners.device)
     coords = torch.stack(torch.broadcast_tensors(rows, cols)).flatten(1)
-    elements = Pattern(None, coords, (x.shape[0], y.shape[0]))
-    return calls.sddmm(elements, x, y).view(p.count, *block)
+    return Pattern(None, coords, (p.shape[0] * block[0], p.shape[1] * block[1]))
 
 
 def _by_tokens(x: Tensor) -> Tensor:
-    return x[None] if x.dim() == 1 else x.flatten(0, -2)
+    return x.reshape(math.prod(x.shape[:-1]), x.shape[-1])  # batched gradients lack `flatten`
+
+
+def _transposed_product(p: Pattern, values: Tensor, x: Tensor, is_linear: bool) -> Any:
+    block = tuple(values.shape[1:])
+    if fused.serves(x):
+        flipped, values = calls.transpose(p, values)
+        return _recorded_product(flipped, values.mT if block else values, x, None, is_linear)
+    columns = _by_tokens(x).mT if is_linear else x
+    out = calls.spmm(_elements(p, block), values.flatten(), columns, transpose=True)
+    return out.mT.reshape(*x.shape[:-1], out.shape[0]) if is_linear else out
 
 
 class SparsefixTiledProduct(torch.autograd.Function):
@@ -70,11 +82,10 @@ class SparsefixTiledProduct(torch.autograd.Function):
             with backward_context():
                 if x is not None:
                     sides = (_by_tokens(grad).mT, _by_tokens(x).mT) if ctx.is_linear else (grad, x)
-                    to_values = _samples(p, ctx.block, *sides)
+                    to_values = calls.sddmm(_elements(p, ctx.block), *sides)
+                    to_values = to_values.view(p.count, *ctx.block) if ctx.block else to_values
                 if values is not None:
-                    flipped, values = calls.transpose(p, values)
-                    values = values.mT if ctx.block else values
-                    to_x = _recorded_product(flipped, values, grad, None, ctx.is_linear)
+                    to_x = _transposed_product(p, values, grad, ctx.is_linear)
                 if ctx.needs_input_grad[3]:
                     to_bias = _by_tokens(grad).sum(0)
         return None, to_values, to_x, to_bias, None
@@ -126,6 +137,26 @@ def softmax(p: Pattern, values: Tensor, is_log: bool) -> Any:
     return fused.softmax(p.pointers, p.indices, p.shape, values, is_log, p.facts)
 
 
+def _gradients(
+    function: Callable[..., Tensor], operands: list[Any], needs: tuple[bool, ...], grad: Tensor
+) -> list[Tensor | None]:
+    """By calling `function` again. They can be differentiated in turn."""
+
+    def among(some: Iterable[Tensor], others: Iterable[Any]) -> list[Any]:
+        given = iter(some)
+        return [next(given) if is_needed else x for x, is_needed in zip(others, needs, strict=True)]
+
+    wanted, nests = list(itertools.compress(operands, needs)), torch.is_grad_enabled()
+    if is_transforming():
+        found = torch.func.vjp(lambda *some: function(*among(some, operands)), *wanted)[1](grad)
+    else:
+        with torch.enable_grad():
+            wanted = [x.view_as(x) for x in wanted]  # two of them may be one tensor
+            out = function(*among(wanted, operands))
+        found = torch.autograd.grad(out, wanted, grad, create_graph=nests)
+    return among(found, [None] * len(needs))
+
+
 class SparsefixAttention(torch.autograd.Function):
     """It saves its operands alone, and finds the weights again."""
 
@@ -142,14 +173,8 @@ class SparsefixAttention(torch.autograd.Function):
             return (None,) * 8
         (p, *operands), grad, needs = _saved(ctx), _dense(grad), ctx.needs_input_grad[3:]
         if torch.is_grad_enabled() or not fused.serves(grad):
-            with torch.enable_grad():
-                operands = [x if x is None else x.view_as(x) for x in operands]  # q may be k
-                out = ctx.reference(p, ctx.scale, *operands)
-            wanted = [x for x, is_needed in zip(operands, needs, strict=True) if is_needed]
-            found = iter(
-                torch.autograd.grad(out, wanted, grad, create_graph=torch.is_grad_enabled())
-            )
-            return None, None, None, *(next(found) if is_needed else None for is_needed in needs)
+            reference = functools.partial(ctx.reference, p, ctx.scale)
+            return None, None, None, *_gradients(reference, operands, needs, grad)
         flipped, order = p.transposition()
         forward = p.pointers, p.indices, p.shape, *operands, ctx.scale, p.facts
         *heads, to_bias = fused.attention_backward(

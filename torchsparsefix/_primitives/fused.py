@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from .._torch.library import Kernel, quickest
-from .._torch.state import is_in_forward_mode, is_tracing, is_transforming
+from .._torch.state import is_in_forward_mode, is_symbolic, is_tracing, is_transforming
+from .._torch.tracing import is_being_compiled
 from .backends import switches
 from .fakes import register_fake
 from .schemas import LIBRARY
@@ -20,13 +21,17 @@ _DTYPES = (torch.float32, torch.float64)
 
 
 def serves(tensor: Tensor) -> bool:
-    """Whether these kernels take such tensors now. They have no tangents and no batching rules."""
+    """Whether these kernels take such tensors now. They have no tangents and no batching rules.
+
+    In a graph they have no gradient either, so only the compiler, which traces that too, gets them.
+    """
     return (
         tensor.is_cpu
         and tensor.dtype in _DTYPES
         and switches.are_short_paths_open
         and not (is_transforming() or is_in_forward_mode() or is_tracing())
         and not torch.compiler.is_dynamo_compiling()
+        and (not is_symbolic() or (is_being_compiled() and not torch.compiler.is_exporting()))
     )
 
 
