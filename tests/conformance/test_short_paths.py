@@ -1,9 +1,12 @@
 """A short path gives the very arrays that its operator gives through the gate."""
 
+from unittest import mock
+
 import pytest
 import torch
 
 from torchsparsefix._dispatch.record import OPERATORS
+from torchsparsefix._primitives import whole_calls
 
 from ..primitives.settings import without_short_paths
 from ..samples import COO, CSC, CSR, Form, arrays, dense_sample, seeded, sparse_sample
@@ -41,7 +44,14 @@ CALLS = {
     "_to_sparse": [lambda a, b, x: a.to_sparse()],
     "_to_sparse_csr": [lambda a, b, x: a.to_sparse_csr()],
     "embedding_sparse_backward": [_embedding_gradient],
+    "sum.dim_IntList": [lambda a, b, x: a.sum(0), lambda a, b, x: a.sum(-1)],
+    "_sparse_softmax": [lambda a, b, x: torch.sparse.softmax(a, 1)],
+    "_sparse_log_softmax": [lambda a, b, x: torch.sparse.log_softmax(a, -1)],
+    "index.Tensor": [lambda a, b, x: a[IDS[1]]],
+    "index_select": [lambda a, b, x: a.index_select(0, IDS[1])],
 }
+ONLY_COMPRESSED = {"_to_sparse", "_sparse_mm.reduce", "sum.dim_IntList", "index.Tensor"}
+ONLY_COMPRESSED |= {"index_select", "_sparse_softmax", "_sparse_log_softmax"}
 
 
 def outcome(call, a, b, x):
@@ -59,6 +69,13 @@ def outcome(call, a, b, x):
     return result.layout, result.shape, result.is_sparse and result.is_coalesced(), found
 
 
+def through_the_gate(name):
+    """The switch would also swap softmax's kernel for its reference, which rounds otherwise."""
+    if "softmax" in name:
+        return mock.patch.object(whole_calls, "softmax", lambda *args: None)
+    return without_short_paths()
+
+
 def test_every_short_path_has_calls():
     assert CALLS.keys() == {name for operator in OPERATORS.values() for name in operator.short}
 
@@ -72,14 +89,14 @@ def test_a_short_path_agrees_with_the_gate(name):
             a, b = (sparse_sample(rng, form, (6, 6), dtype) for _ in "ab")
             operands = a.tensor, b.tensor, dense_sample(rng, (6, 6), dtype).tensor
             short = outcome(call, *operands)
-            with without_short_paths():
+            with through_the_gate(name):
                 assert short == outcome(call, *operands), (a.description, b.description)
 
 
 @pytest.mark.parametrize("name", CALLS)
 def test_the_usual_operands_take_the_short_path(name):
     for call in CALLS[name]:
-        layout = CSR if name in ("_to_sparse", "_sparse_mm.reduce") else COO
+        layout = CSR if name in ONLY_COMPRESSED else COO
         a = torch.eye(6).to_sparse(layout=layout)
         ran = primitives_run_by(lambda a=a, call=call: call(a, a, torch.ones(6, 6)))
         assert ran and all(step.startswith("_whole_") for step in ran)

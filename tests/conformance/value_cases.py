@@ -290,7 +290,7 @@ _UNARY = (
     "ceil deg2rad erf expm1 floor isinf isnan isneginf isposinf nan_to_num neg rad2deg sgn "
     "sign signbit sin sinh square tan tanh trunc exp cos cosh sigmoid logical_not"
 )
-_REAL_UNARY = "abs angle asinh atan log log2 log10 rsqrt reciprocal"
+_REAL_UNARY = "angle asinh atan log log2 log10 rsqrt reciprocal"
 # Most samples have an element outside the domain of these.
 _PARTIAL = "asin atanh erfinv log1p sqrt"
 _ACTIVATIONS = "celu elu gelu hardshrink hardswish leaky_relu mish relu6 selu silu softshrink"
@@ -301,6 +301,7 @@ ROWS = {
     **{name: [unary(name)] for name in _UNARY.split()},
     # On a branch cut, the sign of a zero decides. `abs_` refuses complex numbers.
     **{name: [unary(name, dtypes=_REAL)] for name in _REAL_UNARY.split()},
+    "abs": [unary("abs", dtypes=_REAL, rounds=3)],
     **{name: [unary(name, dtypes=_REAL, rounds=8)] for name in _PARTIAL.split()},
     **{name: [unary(name, dtypes=FLOATS)] for name in _ACTIVATIONS.split()},
     "frac": [unary("frac", dtypes=FLOATS)],
