@@ -127,7 +127,10 @@ def test_the_calls_of_a_training_step_agree_with_the_answer(row, device):
             assert_stock_is_right_or_raises(record)
 
 
-@pytest.mark.parametrize("dtype", few.DTYPES)
+@pytest.mark.parametrize(
+    "dtype",
+    [pytest.param(x, marks=[] if x == "float32" else [pytest.mark.sweep]) for x in few.DTYPES],
+)
 def test_few_entries_agree_with_the_answer(dtype):
     operands = few.Operands.of(dtype, size=1 << 18)
     for row in rows.FEW:

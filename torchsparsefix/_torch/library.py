@@ -1,5 +1,6 @@
 """Registering kernels with PyTorch's dispatcher, and keeping and calling the stock ones."""
 
+import functools
 import warnings
 from collections.abc import Callable
 from typing import Any, NamedTuple
@@ -51,6 +52,7 @@ class Parameter(NamedTuple):
     default: Any
 
 
+@functools.lru_cache(maxsize=16)  # each override asks several times in a row
 def parameters(name: str) -> list[Parameter]:
     """Of an operator such as ``aten::add.out``."""
     base, _, overload = name.partition(".")
