@@ -49,7 +49,7 @@ def _panel(axes: Any, title: str, ratios: list[list[float]]) -> None:
 def _label(row: rows.Row, timings: list[Timing]) -> str:
     """The job, and each contender that was the strongest in some case."""
     winners = Counter(filter(None, (timing.fastest(row.baseline.names) for timing in timings)))
-    return f"{row.title}\nagainst {' or '.join(name for name, _ in winners.most_common())}"
+    return f"{row.title}\nagainst {'; '.join(name for name, _ in winners.most_common())}"
 
 
 def draw(results: Results, path: Path) -> None:
