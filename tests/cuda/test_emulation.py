@@ -28,18 +28,27 @@ LEFT_OUT = (
     *("test_every_broken_pattern", "reversed_strides", "padded_rows", "lazily_negated"),
 )
 
+# The other dtypes, and the forms of storage.
+SLOW = (
+    "(test_small_samples and not (float32 or bfloat16 or bool or complex64))"
+    " or test_storage_is or test_facts_never or test_expanded_and or test_destinations.py"
+)
+
 
 @pytest.fixture(scope="module")
 def objects(tmp_path_factory):
     return emulation.compile_all(tmp_path_factory.mktemp("objects"))
 
 
-def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path):
+@pytest.mark.parametrize(
+    "chosen", [f"not ({SLOW})", pytest.param(SLOW, marks=pytest.mark.sweep)], ids=["quick", "slow"]
+)
+def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path, chosen):
     result = emulation.run_tests(
         emulation.link(objects, tmp_path),
         *("tests/primitives", *KERNEL_TESTS, "tests/cuda/test_gpu.py"),
         *("tests/cuda/synchronisations.py", "tests/cuda/test_whole_calls.py"),
-        *("-k", f"not ({' or '.join(LEFT_OUT)})", "--tb=short"),
+        *("-k", f"({chosen}) and not ({' or '.join(LEFT_OUT)})", "--tb=short"),
         **CAPTURED,
     )
     assert result.returncode == 0, result.stdout[-8000:]

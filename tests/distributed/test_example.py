@@ -26,6 +26,7 @@ def _losses(processes):
 
 
 @pytest.mark.usefixtures("_groups")
+@pytest.mark.sweep
 def test_two_processes_learn_what_one_learns():
     alone, together = _losses(1), _losses(2)
     assert len(together) == 4 and together[-1] < together[0] / 10
