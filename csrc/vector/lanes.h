@@ -88,6 +88,14 @@ SPARSEFIX_INLINE V opaque(V value) {
   return value;
 }
 
+// `items` if N of them are `left`. Otherwise a copy in `padded`, with the last one repeated.
+template <class I, int N>
+SPARSEFIX_INLINE const I* whole_group(const I* items, int64_t left, I (&padded)[N]) {
+  if (__builtin_expect(left >= N, 1)) return items;
+  for (int64_t k = 0; k < N; ++k) padded[k] = items[std::min(k, left - 1)];
+  return padded;
+}
+
 // N valid indices. A gather is bound by its loads, so narrow ones are read two at a time.
 template <int N, class I>
 SPARSEFIX_INLINE std::array<int64_t, N> read_indices(const I* indices) {

@@ -52,11 +52,7 @@ __attribute__((noinline)) void reduce_rows(const I* pointers, int64_t rows, cons
   const int64_t base = pointers[0];
   I padded[kLanes<E> + 1];
   for (int64_t row = 0; row < rows; row += kLanes<E>) {
-    const I* group = pointers + row;
-    if (row + kLanes<E> > rows) {
-      for (int k = 0; k <= kLanes<E>; ++k) padded[k] = pointers[std::min(row + k, rows)];
-      group = padded;
-    }
+    const I* group = whole_group(pointers + row, rows + 1 - row, padded);
     write(out + row, reduce_group<E, Largest>(group, base, terms));
     if (Largest || group[kLanes<E>] - group[0] <= kRowBlock<E>) continue;
     for (int k = 0; k < kLanes<E>; ++k) {

@@ -97,16 +97,10 @@ void dot_any_rows(const RowDots<T>& given) {
   unsigned char fresh[N * sizeof(T)];
   for (size_t k = 0; k < sizeof fresh; ++k) fresh[k] = k < (N - d.width % N) * sizeof(T) ? 0 : 0xff;
   const auto mask = read<Bits<sizeof fresh>>(fresh);
-  int64_t padded[2][kPairs];  // the last pairs, the very last repeated
+  int64_t padded[2][kPairs];
   for (int64_t first = 0; first < d.count; first += kPairs) {
-    const int64_t *rows = d.rows + first, *cols = d.cols + first;
-    if (__builtin_expect(first + kPairs > d.count, 0)) {
-      for (int64_t k = 0; k < kPairs; ++k) {
-        padded[0][k] = rows[std::min(k, d.count - 1 - first)];
-        padded[1][k] = cols[std::min(k, d.count - 1 - first)];
-      }
-      rows = padded[0], cols = padded[1];
-    }
+    const int64_t* rows = whole_group(d.rows + first, d.count - first, padded[0]);
+    const int64_t* cols = whole_group(d.cols + first, d.count - first, padded[1]);
     const int64_t* later = first + kPairsAhead + kPairs <= d.count ? cols + kPairsAhead : cols;
     dot_pairs<T, N>(d, mask, rows, cols, later, d.out + first);
   }
@@ -118,16 +112,10 @@ __attribute__((noinline)) void dot_whole_rows(const RowDots<T>& given) {
   constexpr int kGroup = kLanes<T>, kWidth = Count * kGroup;
   constexpr int64_t kAhead = std::min<int64_t>(32, 48 * 64 / (kWidth * sizeof(T)));
   const RowDots<T> d = given;
+  int64_t padded[2][kGroup];
   for (int64_t first = 0; first < d.count; first += kGroup) {
-    const int64_t *rows = d.rows + first, *cols = d.cols + first;
-    int64_t padded[2][kGroup];
-    if (__builtin_expect(first + kGroup > d.count, 0)) {
-      for (int64_t k = 0; k < kGroup; ++k) {
-        padded[0][k] = rows[std::min(k, d.count - 1 - first)];
-        padded[1][k] = cols[std::min(k, d.count - 1 - first)];
-      }
-      rows = padded[0], cols = padded[1];
-    }
+    const int64_t* rows = whole_group(d.rows + first, d.count - first, padded[0]);
+    const int64_t* cols = whole_group(d.cols + first, d.count - first, padded[1]);
     const int64_t* later = first + kAhead + kGroup <= d.count ? cols + kAhead : cols;
     Full<T> sums[kGroup];
     SPARSEFIX_UNROLL
