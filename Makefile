@@ -5,7 +5,7 @@ PYTHON ?= $(CURDIR)/.venv/bin/python
 export PYTHON
 export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 
-SOURCES := setup.py pyproject.toml $(wildcard build_helpers/*.py csrc/* csrc/*/* cuda/*)
+SOURCES := setup.py pyproject.toml $(wildcard build_helpers/*.py csrc/*/* csrc/*/*/* cuda/*)
 INSTALLED := build/installed$(subst /,-,$(shell command -v $(PYTHON) || echo $(PYTHON)))
 
 # The package is installed by then, so this fetches only the extra's requirements.
@@ -25,7 +25,7 @@ sweeps: build
 	$(PYTHON) -m pytest -n auto --maxprocesses 8 --dist loadgroup -m sweep
 
 programs: build
-	$(PYTHON) -m tests.programs --count 20000
+	$(PYTHON) -m tests.drop_in.programs --count 20000
 
 lint: build
 	$(call extra,lint)

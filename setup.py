@@ -30,8 +30,8 @@ def files(folder: str, pattern: str) -> list[str]:
 def extensions() -> list[Extension]:
     cpu = CppExtension(
         "torchsparsefix._cpu",
-        files("csrc", "*/*.cpp"),
-        depends=files("csrc", "*/*.h"),
+        files("csrc", "**/*.cpp"),
+        depends=files("csrc", "**/*.h"),
         libraries=["dl", "pthread"],
         extra_compile_args={"cxx": [*HOST_FLAGS, cuda_library.STABLE_ABI]},
         py_limited_api=True,

@@ -11,10 +11,11 @@ import torch
 from examples.gcn import BadInput
 from torchsparsefix._primitives import backends
 
-from . import chart, footprint, rows, run, tables
-from .peers import Peers
-from .results import Results
-from .timing import WrongResult
+from .cases import footprint
+from .harness import chart, rows, run, tables
+from .harness.results import Results
+from .harness.timing import WrongResult
+from .rivals.peers import Peers
 
 _DEFAULT_FOLDER = Path("../shared/data")
 _GPU_FILTER = "/(power-law|uniform|stencil)$|^small"

@@ -4,7 +4,7 @@ import torch
 import torchsparsefix
 from torchsparsefix._primitives import backends
 
-from .primitives.settings import threads
+from .support.settings import threads
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
 

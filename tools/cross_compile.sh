@@ -9,7 +9,7 @@ cxx=${CROSS_CXX:-aarch64-linux-gnu-g++}
 flags=(-std=c++17 -O2 -fPIC -fvisibility=hidden -Wall -Werror -Wno-psabi
   -DTORCH_TARGET_VERSION=0x020a000000000000 -isystem "$torch/include")
 
-mkdir -p build/aarch64/csrc/{cpu,vector}
-printf '%s\n' csrc/*/*.cpp | xargs -P "$(nproc)" -I SOURCE \
+mkdir -p build/aarch64/csrc/{cpu/{support,kernels,fused,fast_paths},vector}
+find csrc -name '*.cpp' | xargs -P "$(nproc)" -I SOURCE \
   $(command -v ccache) $cxx "${flags[@]}" -c SOURCE -o build/aarch64/SOURCE.o
 echo "csrc compiles for aarch64"

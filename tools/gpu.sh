@@ -72,7 +72,7 @@ stage_smoke() {
   local status=0
   require_kernels || return
   run_tests tests/cuda/test_smoke.py -rP || status=1
-  run_tests tests/test_known_faults.py -k "test_known_fault_is_fixed and not $other_device" || status=1
+  run_tests tests/project/test_known_faults.py -k "test_known_fault_is_fixed and not $other_device" || status=1
   return $status
 }
 

@@ -1,6 +1,6 @@
 #!/usr/bin/env bash
 # Builds the CPU kernels with AddressSanitizer and UBSan in build/sanitize, apart from the normal
-# build, and runs tests/primitives on them. Arguments go to pytest. Needs GCC on Linux.
+# build, and runs tests/kernels on them. Arguments go to pytest. Needs GCC on Linux.
 set -euo pipefail
 cd "$(dirname "$0")/.."
 
@@ -13,14 +13,14 @@ flags=(-std=c++17 -O1 -g1 -fPIC -fvisibility=hidden -fno-omit-frame-pointer -Wno
   -DTORCH_TARGET_VERSION=0x020a000000000000 -isystem "$torch/include")
 
 rm -rf "$stage"
-mkdir -p "$stage"/objects/csrc/{cpu,vector}
+mkdir -p "$stage"/objects/csrc/{cpu/{support,kernels,fused,fast_paths},vector}
 cp -r torchsparsefix tests pyproject.toml "$stage"
 rm -f "$stage"/torchsparsefix/*.so
 
 echo "Compiling csrc with AddressSanitizer and UBSan"
-printf '%s\n' csrc/*/*.cpp | xargs -P "$(nproc)" -I SOURCE \
+find csrc -name '*.cpp' | xargs -P "$(nproc)" -I SOURCE \
   $(command -v ccache) $cxx "${flags[@]}" -c SOURCE -o "$stage/objects/SOURCE.o"
-$cxx -shared -fsanitize=address,undefined "$stage"/objects/csrc/*/*.o -L "$torch/lib" -ltorch_cpu \
+$cxx -shared -fsanitize=address,undefined $(find "$stage/objects" -name '*.o') -L "$torch/lib" -ltorch_cpu \
   -o "$stage/torchsparsefix/_cpu.abi3.so"
 
 # Python is not built with the sanitizer, so its run time is loaded first, with the C++ library
@@ -29,4 +29,4 @@ cd "$stage"
 CUDA_VISIBLE_DEVICES="" \
   LD_PRELOAD="$($cxx -print-file-name=libasan.so) $($cxx -print-file-name=libstdc++.so)" \
   ASAN_OPTIONS=detect_leaks=0:allocator_may_return_null=1 UBSAN_OPTIONS=print_stacktrace=1 \
-  "$python" -m pytest -q --capture=sys tests/primitives --ignore tests/primitives/test_memory.py "$@"
+  "$python" -m pytest -q --capture=sys tests/kernels --ignore tests/kernels/test_memory.py "$@"

@@ -12,8 +12,7 @@ from typing import Any
 import torch
 
 import torchsparsefix
-from tests.conformance.grid import grid
-from tests.conformance.test_grid import assert_values
+from tests.operators.grid import assert_values, grid
 from torchsparsefix._dispatch.record import OPERATORS
 
 SHARES = Path(__file__).with_name("stock.json")

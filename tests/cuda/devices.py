@@ -11,7 +11,7 @@ import torchsparsefix
 from torchsparsefix._primitives import facts, reference
 from torchsparsefix._primitives.schemas import SCHEMAS
 
-from ..primitives.samples import mapped, pattern_slots
+from ..kernels.samples import mapped, pattern_slots
 from .emulation import LIBRARY_VARIABLE
 
 EMULATED = LIBRARY_VARIABLE in os.environ

@@ -3,7 +3,7 @@
 The kernels then serve CPU tensors, under AddressSanitizer and UndefinedBehaviorSanitizer. This
 checks their logic; it is not a run on a GPU. Any tests can be given:
 
-    python -m tests.cuda.emulation tests/primitives -x
+    python -m tests.cuda.emulation tests/kernels -x
 
 `--build FOLDER` only builds, and a first argument `--library FILE` runs what was built.
 """

@@ -8,7 +8,7 @@ import torch
 
 from torchsparsefix._primitives import facts, reference
 
-from ..primitives.samples import SAMPLES, computed, entries, pattern
+from ..kernels.samples import SAMPLES, computed, entries, pattern
 from .devices import NEVER_WAITING, WAITING, library, patterns_among, with_facts
 
 ops = torch.ops.sparsefix

@@ -12,8 +12,8 @@ import torch
 
 from torchsparsefix._primitives import facts
 
-from ..primitives.samples import SAMPLES, assert_same, computed, expected
-from ..primitives.test_bad_input import broken, replaced
+from ..kernels.corruptions import broken, replaced
+from ..kernels.samples import SAMPLES, assert_same, computed, expected
 from .devices import needs_gpu, needs_shim, patterns_among, with_facts
 from .emulation import ROOT
 

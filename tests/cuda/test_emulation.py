@@ -46,7 +46,7 @@ def objects(tmp_path_factory):
 def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path, chosen):
     result = emulation.run_tests(
         emulation.link(objects, tmp_path),
-        *("tests/primitives", *KERNEL_TESTS, "tests/cuda/test_gpu.py"),
+        *("tests/kernels", *KERNEL_TESTS, "tests/cuda/test_gpu.py"),
         *("tests/cuda/synchronisations.py", "tests/cuda/test_whole_calls.py"),
         *("-k", f"({chosen}) and not ({' or '.join(LEFT_OUT)})", "--tb=short"),
         **CAPTURED,

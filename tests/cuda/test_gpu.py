@@ -8,7 +8,8 @@ import torch
 
 from torchsparsefix._primitives import facts, faults, reference
 
-from ..primitives.samples import (
+from ..kernels.corruptions import broken, replaced
+from ..kernels.samples import (
     FORMS,
     SAMPLES,
     assert_same,
@@ -19,7 +20,6 @@ from ..primitives.samples import (
     results,
     seeded,
 )
-from ..primitives.test_bad_input import broken, replaced
 from .devices import needs_gpu, on
 
 ops = torch.ops.sparsefix

@@ -7,7 +7,7 @@ import torch
 
 from torchsparsefix._primitives import facts
 
-from ..primitives.samples import SAMPLES, assert_same, computed, expected, mapped
+from ..kernels.samples import SAMPLES, assert_same, computed, expected, mapped
 from .devices import NEVER_WAITING, library, needs_gpu, on, patterns_among, with_facts
 
 ops = torch.ops.sparsefix

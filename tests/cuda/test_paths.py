@@ -8,8 +8,8 @@ import torch
 
 from torchsparsefix._primitives import facts
 
-from ..primitives.samples import assert_same, computed, expected
-from ..primitives.settings import has_cpu_kernels
+from ..kernels.samples import assert_same, computed, expected
+from ..support.settings import has_cpu_kernels
 
 ops = torch.ops.sparsefix
 

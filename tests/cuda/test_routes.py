@@ -9,10 +9,9 @@ from torchsparsefix._dispatch.record import OPERATORS
 from torchsparsefix._dispatch.routes import ROUTES
 from torchsparsefix._primitives import backends
 
-from ..conformance.grid import grid
-from ..conformance.test_grid import assert_values
-from ..samples import Sample, assert_equal
-from ..test_patching import primitives_run_by
+from ..operators.grid import assert_values, grid
+from ..support.profiling import primitives_run_by
+from ..support.samples import Sample, assert_equal
 from .waits import CALLS, NEVER_WAIT, Operands
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="MKL plays cuSPARSE")

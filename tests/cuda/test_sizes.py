@@ -8,7 +8,7 @@ import torch
 
 from torchsparsefix._primitives import facts, reference
 
-from ..primitives.samples import assert_same, computed, results
+from ..kernels.samples import assert_same, computed, results
 from .devices import needs_gpu
 
 pytestmark = [needs_gpu, pytest.mark.xdist_group("cuda-sizes")]

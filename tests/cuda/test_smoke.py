@@ -10,7 +10,7 @@ import torch
 import torchsparsefix
 from examples import gcn
 
-from ..primitives.samples import SAMPLES, assert_same, computed, dtypes_of, expected
+from ..kernels.samples import SAMPLES, assert_same, computed, dtypes_of, expected
 from .devices import EMULATED, on
 
 # A folder with cora.mtx.gz, cora_features.mtx.gz and cora_labels.txt.

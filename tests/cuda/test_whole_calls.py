@@ -8,7 +8,7 @@ import torch
 from torchsparsefix import ops
 from torchsparsefix._primitives import backends
 
-from ..samples import assert_equal
+from ..support.samples import assert_equal
 from .emulation import LIBRARY_VARIABLE
 from .waits import CALLS, NEVER_WAIT, OURS_NEVER_WAIT, WAIT_ONCE, Operands, waits
 

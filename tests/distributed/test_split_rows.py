@@ -5,8 +5,8 @@ import torch
 
 from torchsparsefix.distributed import split_rows
 
+from .layouts import LAYOUTS
 from .ranks import assert_equal, small_integers
-from .test_spmm import LAYOUTS
 
 
 @pytest.mark.parametrize("count", [1, 2, 3, 20])

@@ -8,6 +8,7 @@ import torch.distributed as dist
 
 from torchsparsefix import distributed, ops
 
+from .layouts import LAYOUTS
 from .ranks import DTYPES, assert_equal, small_integers
 
 # For each number of ranks, how many rows of A and of X each holds.
@@ -16,31 +17,6 @@ SPLITS = {
     "empty shard": {2: ([0, 12], [4, 6]), 3: ([6, 0, 6], [3, 4, 3])},
     "no dense rows": {2: ([6, 6], [10, 0]), 3: ([4, 4, 4], [0, 7, 3])},
     "idle rank": {2: ([12, 0], [10, 0]), 3: ([0, 8, 4], [0, 5, 5])},
-}
-
-
-def _uncoalesced(dense):
-    indices, values = dense.nonzero().t(), dense[dense != 0]
-    indices, values = torch.cat([indices.flip(1), indices], 1), [values.flip(0) * 2, -values]
-    return torch.sparse_coo_tensor(indices, torch.cat(values), dense.shape)
-
-
-def _from_scipy(dense):
-    """int32, with each row's columns in descending order."""
-    mirrored = dense.flip(1).to_sparse_csr()
-    pointers, columns = mirrored.crow_indices(), dense.shape[1] - 1 - mirrored.col_indices()
-    return torch.sparse_csr_tensor(pointers.int(), columns.int(), mirrored.values(), dense.shape)
-
-
-LAYOUTS = {
-    "coo": torch.Tensor.to_sparse,
-    "uncoalesced": _uncoalesced,
-    "hybrid": lambda dense: dense.to_sparse(1),
-    "csr": torch.Tensor.to_sparse_csr,
-    "scipy": _from_scipy,
-    "csc": torch.Tensor.to_sparse_csc,
-    "bsr": lambda dense: dense.to_sparse_bsr((2, 2)),
-    "bsc": lambda dense: dense.to_sparse_bsc((2, 2)),
 }
 
 

@@ -10,7 +10,7 @@ import torch
 
 import torchsparsefix
 
-from ..samples import BSC, BSR, COO, CSC, CSR
+from ..support.samples import BSC, BSR, COO, CSC, CSR
 
 COMPRESSED = [CSR, CSC, BSR, BSC]
 LAYOUTS = [COO, *COMPRESSED]

@@ -9,9 +9,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from torchsparsefix import ops
 
-from ..programs.vocabulary import NoGradient, Reversed
-from ..samples import BSC, BSR, COO, CSC, CSR
+from ..support.samples import BSC, BSR, COO, CSC, CSR
 from .common import LAYOUTS, SIDE, assert_stands_for, dense, features, in_mode, over, sparse
+from .programs.vocabulary import NoGradient, Reversed
 
 MULTIPLICATIONS = {"ops": ops.mul, "mode": in_mode(lambda a, b: a * b)}
 # The second has over 2^22 elements, where a dense gradient of the expansion starts to hurt.

@@ -2,7 +2,7 @@
 
 import torch
 
-from ..samples import COO, CSR
+from ..support.samples import COO, CSR
 from .common import (
     COMPRESSED,
     LAYOUTS,

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data._utils.collate import collate, default_collate_fn_map
 from torch.utils.flop_counter import FlopCounterMode
 
-from ..samples import COO, CSR
+from ..support.samples import COO, CSR
 from .common import assert_stands_for, build, dense, in_mode, over, sparse, unsorted_arrays
 
 

@@ -8,7 +8,8 @@ import pytest
 import torch
 
 import torchsparsefix
-from bench import answers, few, footprint
+from bench.cases import few, footprint
+from bench.harness import answers
 
 from .common import over
 

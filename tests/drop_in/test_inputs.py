@@ -4,7 +4,7 @@ import torch
 
 from torchsparsefix import ops
 
-from ..samples import COO, CSR
+from ..support.samples import COO, CSR
 from .common import (
     COMPRESSED,
     assert_stands_for,

@@ -7,7 +7,7 @@ import torch
 
 from torchsparsefix import ops
 
-from ..samples import COO, CSR
+from ..support.samples import COO, CSR
 from .common import (
     COMPRESSED,
     SIDE,

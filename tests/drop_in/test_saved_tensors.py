@@ -10,7 +10,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 import torchsparsefix
 from torchsparsefix import ops
 
-from ..samples import COO, CSC, CSR
+from ..support.samples import COO, CSC, CSR
 from .common import (
     LAYOUTS,
     SIDE,

@@ -5,7 +5,7 @@ import torch
 
 import torchsparsefix
 
-from ..samples import COO, CSC, CSR
+from ..support.samples import COO, CSC, CSR
 from .common import (
     COMPRESSED,
     LAYOUTS,

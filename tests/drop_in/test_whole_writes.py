@@ -10,9 +10,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from ..programs.world import read
-from ..samples import BSR, COO, CSC, CSR
+from ..support.samples import BSR, COO, CSC, CSR
 from .common import dense, over, run_apart, to_layout
+from .programs.world import read
 
 WRITES = {
     "add_": lambda a, b: a.add_(b),

@@ -2,7 +2,7 @@ import torch
 
 import torchsparsefix
 
-from ..samples import Form, seeded, sparse_sample
+from ..support.samples import Form, seeded, sparse_sample
 
 CSR = Form(torch.sparse_csr)
 BLOCKS = Form(torch.sparse_bsr, (2, 3))

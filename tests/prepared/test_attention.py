@@ -7,7 +7,7 @@ from torch.testing import assert_close
 
 from torchsparsefix import prepare, sparse_mode
 
-from ..samples import COO, PLAIN_FORMS, Form, dense_of, seeded, sparse_sample
+from ..support.samples import COO, PLAIN_FORMS, Form, dense_of, seeded, sparse_sample
 from .common import matrix, randn
 
 attention = F.scaled_dot_product_attention

@@ -11,7 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from torchsparsefix import ops, prepare, sparse_mode, unpatched
 
-from ..samples import (
+from ..support.samples import (
     DTYPES,
     FORMS,
     PATTERNS,

@@ -17,7 +17,7 @@ from .._dispatch.promotion import Array, always, shared
 from .._dispatch.record import Operator
 from .._layouts.convert import convert
 from .._layouts.parts import CSR, DTYPES, Format, Parts
-from .._operators.matmul import matmul
+from .._operators.products.matmul import matmul
 from .._primitives import calls
 from .._primitives.pattern import Pattern
 from .._torch.state import is_tracked

@@ -1,25 +1,11 @@
 """What each operator means, by family. Importing a module here declares its operators."""
 
 from .._dispatch import direct, mode
-from . import (  # noqa: F401
-    add,
-    attention,
-    binary,
-    casts,
-    comparisons,
-    conversion,
-    dropout,
-    extremes,
-    masked_attention,
-    mul,
-    products,
-    reductions,
-    sddmm,
-    unary,
-)
-
-# isort: split
-from . import copying, einsum, indexing, joining, shape, slicing  # noqa: F401
+from .conversion import casts, copying, layouts  # noqa: F401
+from .elementwise import add, binary, comparisons, dropout, mul, unary  # noqa: F401
+from .indexing import joining, keys, shape, slicing  # noqa: F401
+from .products import attention, einsum, masked_attention, sddmm, spellings  # noqa: F401
+from .reductions import extremes, sums  # noqa: F401
 
 direct.register()
 mode.register()

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from .._operators.sparse_dense import tiled_linear
+from .._operators.products.sparse_dense import tiled_linear
 from .._primitives import calls, fused
 from .._torch.state import is_autocasting, is_symbolic, is_tracked
 from .matrix import Prepared, outline, parts_of

@@ -7,7 +7,7 @@ from .._autograd.dense import with_dense_gradient
 from .._dispatch.promotion import shared
 from .._layouts.elements import elements
 from .._layouts.parts import COO, Parts
-from .._operators.sparse_sparse import sparse_sparse
+from .._operators.products.sparse_sparse import sparse_sparse
 from .._primitives import calls
 from .._primitives.facts import VALID
 from .._primitives.faults import coordinate_fault

@@ -1,0 +1,1 @@
+"""What is timed: the operands and contenders of each row."""

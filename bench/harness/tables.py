@@ -1,0 +1,382 @@
+"""The results as Markdown. A figure that misses its target is in bold."""
+
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+
+from ..cases import few, footprint
+from ..cases import operators as cases
+from ..rivals.peers import Mkl
+from . import rows
+from .results import ANY, COPY, FORCED, OURS, STOCK, Results, Timing, Usage, mean, speedups
+from .rows import ROWS, Row
+from .timing import MOST_SPREAD
+
+_ROUTE_MARGIN = 1.1
+_FLOOR = "Time, x the floor"
+_FLOOR_NOTE = (
+    "The floor is the time of a copy of the inputs' and outputs' bytes, or of the multiply-adds at "
+    "the rate of a dense product, whichever is longer."
+)
+
+
+def threads_in_words(count: int) -> str:
+    return f"{count} thread{'s' * (count > 1)}"
+
+
+def times(ratio: float | None) -> str:
+    return "" if ratio is None else f"{ratio:.{(ratio < 99.5) + (ratio < 9.95)}f}x"
+
+
+def _marked(text: str, missed: bool) -> str:
+    return f"**{text}**" if missed else text
+
+
+def _against(ratio: float | None, target: float | None) -> str:
+    return _marked(times(ratio), ratio is not None and target is not None and ratio < target)
+
+
+def _duration(seconds: float | None) -> str:
+    if seconds is None:
+        return ""
+    unit, scale = (
+        ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
+    )
+    return f"{seconds * scale:.3g} {unit}"
+
+
+def _section(title: str, note: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    body = ["| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines]
+    table = "\n".join(["| " + " | ".join(header) + " |", "|---" * len(header) + "|", *body])
+    return "\n\n".join(filter(None, [f"## {title}", note, table])) if body else ""
+
+
+def _case(timing: Timing) -> str:
+    return ", ".join(filter(None, (timing.matrix, timing.variant.replace("-", " "))))
+
+
+def _bandwidth(timings: list[Timing]) -> str:
+    """Ours, then a copy's."""
+    rates = (
+        mean([timing.bytes / timing.seconds[name] / 1e9 for timing in timings if timing.bytes])
+        for name in (OURS, COPY)
+    )
+    return " / ".join(f"{rate:.1f}" for rate in rates if rate)
+
+
+def _distance(timings: list[Timing]) -> str:
+    """From the floor, with what binds in most of the cases."""
+    bounds = Counter(timing.bound for timing in timings if timing.distance)
+    distance = mean([timing.distance for timing in timings if timing.distance])
+    return f"{times(distance)} ({bounds.most_common(1)[0][0]})" if bounds else ""
+
+
+def _worst(row: Row, timings: list[Timing]) -> str:
+    names = row.baseline.names
+    compared = [(ratio, _case(t)) for t in timings for ratio in speedups([t], names)]
+    if not compared:
+        return ""
+    ratio, case = min(compared)
+    return f"{_against(ratio, row.least if names == STOCK else None)} ({case})"
+
+
+def _summary(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[str]]:
+    for row in chosen:
+        if timings := results.of(row.key, threads):
+            target = row.target(results.setup)
+            over_stock = speedups(timings, STOCK)
+            partial = f" ({len(over_stock)} of {len(timings)})" * (len(over_stock) < len(timings))
+            yield [
+                row.title,
+                _against(mean(over_stock), target.baseline) + partial,
+                f"{target.baseline or ''}",
+                _against(mean(speedups(timings, None)), target.best),
+                f"{target.best or ''}",
+                _worst(row, timings),
+                _bandwidth(timings),
+                _distance(timings),
+            ]
+
+
+def _strongest(timings: list[Timing]) -> str:
+    """The speed-up over each case's fastest other contender, and who that was how often."""
+    winners = Counter(filter(None, (timing.fastest(ANY) for timing in timings)))
+    counts = "; ".join(f"{name}: {count}" for name, count in winners.most_common())
+    return f"{times(mean(speedups(timings, ANY)))} ({counts})" if winners else ""
+
+
+def _jobs(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[str]]:
+    for row in chosen:
+        if timings := results.of(row.key, threads):
+            target = row.target(results.setup).baseline
+            yield [
+                row.title,
+                row.baseline.title,
+                _against(mean(speedups(timings, row.baseline.names)), target),
+                f"{target or ''}",
+                _strongest(timings),
+                _worst(row, timings),
+                _distance(timings),
+            ]
+
+
+def _set_up(results: Results, threads: int) -> Iterator[list[str]]:
+    for timing in results.of(rows.SET_UP.key, threads):
+        seconds = map(timing.seconds.get, (OURS, Mkl.name))
+        yield [_case(timing), *map(_duration, seconds), times(timing.speedup(Mkl.name))]
+
+
+def _too_slow(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads):
+            if (ratio := timing.speedup(STOCK)) is not None and ratio < row.least:
+                yield [f"`{timing.name}`", times(ratio), f"{row.least}", _distance([timing])]
+
+
+def _few(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in rows.FEW:
+        for layout in row.variants:
+            cells = {
+                timing.matrix: _against(timing.speedup(STOCK), row.least) or "-"
+                for timing in results.of(row.key, threads)
+                if timing.variant == layout
+            }
+            if cells:
+                yield [row.title, layout.upper(), *(cells.get(dtype, "") for dtype in few.DTYPES)]
+
+
+def _routes(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads):
+            if FORCED in {*timing.seconds, *timing.excluded}:
+                stock, ours, forced = map(timing.seconds.get, (STOCK, OURS, FORCED))
+                fastest = min(filter(None, (stock, ours, forced)))
+                yield [
+                    row.title,
+                    _case(timing),
+                    _duration(stock) or "left out",
+                    _marked(_duration(ours), timing.seconds[OURS] > _ROUTE_MARGIN * fastest),
+                    _duration(forced) or "left out",
+                    times(timing.speedup(STOCK)),
+                    times(timing.speedup(STOCK, of=FORCED)),
+                ]
+
+
+def _speed(results: Results, threads: int) -> Iterator[str]:
+    yield _section(
+        f"Whole jobs on {threads_in_words(threads)}",
+        "Geometric means over the cases, each against its fastest other contender. "
+        "The counts say how often each was the fastest.",
+        ("Job", "Speed-up", "Worst case", _FLOOR),
+        (line[:1] + line[-3:] for line in _jobs(results, threads, rows.WHOLE)),
+    )
+    yield _section(
+        f"Jobs on {threads_in_words(threads)}",
+        "Geometric means over the cases, in float32. Bold misses its target. The strongest is "
+        f"each case's fastest other contender, with how often each was that. {_FLOOR_NOTE}",
+        ("Job", "Against", "Speed-up", "Target", "x the strongest", "Worst case", _FLOOR),
+        _jobs(results, threads, [*rows.JOBS, *rows.LAYERS]),
+    )
+    yield _section(
+        f"Set-up and a first product on {threads_in_words(threads)}",
+        "From a plain CSR tensor: `prepare`, or MKL's handle, hint and optimisation.",
+        ("Case", "Ours", Mkl.name, "Speed-up"),
+        _set_up(results, threads),
+    )
+    header = "Operation", "x stock", "Target", "x best peer or route", "Target"
+    worst = "Worst case, x stock", "GB/s, ours / a copy", _FLOOR
+    yield _section(
+        f"Speed on {threads_in_words(threads)}",
+        "Geometric means over the cases, float32 and width 64 unless stated; CSR @ dense has "
+        "widths 16, 64 and 256. Bold misses its target, or for a single case the bound of 0.9x "
+        "stock (0.5x for vector and sparse-sparse products). "
+        f"GB/s counts each input and output once. {_FLOOR_NOTE}",
+        (*header, *worst),
+        _summary(results, threads, [*rows.OPERATIONS, *rows.ROUTES, rows.TRAINING]),
+    )
+    yield _section(
+        f"Unusual operands on {threads_in_words(threads)}",
+        "",
+        (*header[:2], *worst),
+        (line[:2] + line[-3:] for line in _summary(results, threads, rows.CLIFFS)),
+    )
+    yield _section(
+        f"Prepared matrices on {threads_in_words(threads)}",
+        "Geometric means. The other route is our own product with a matrix that is not prepared.",
+        (*header, *worst),
+        _summary(results, threads, [*rows.PREPARED, rows.PRUNED]),
+    )
+    yield _section(
+        f"Small calls on {threads_in_words(threads)}",
+        "Geometric means. The first two rows have products, add, mul, scaling, coalesce, "
+        "conversions, dense += sparse, and a forward and backward step.",
+        ("Work", "x stock", "Target", "Worst case, x stock"),
+        (line[:3] + line[-3:-2] for line in _summary(results, threads, [*rows.SMALL.values()])),
+    )
+    yield _section(
+        f"Few entries on {threads_in_words(threads)}",
+        f"Times stock's speed, for {few.ENTRIES} entries in `a` and {few.DENSE_BYTES >> 20} MiB "
+        f"in `x`. Every case has the target {rows.FEW_TARGET}x. A dash marks what stock lacks.",
+        ("Call", "Layout", *few.DTYPES),
+        _few(results, threads),
+    )
+    yield _section(
+        f"Cases below their bound on {threads_in_words(threads)}",
+        "",
+        ("Case", "x stock", "Bound", _FLOOR),
+        _too_slow(results, threads),
+    )
+    yield _section(
+        "Both routes",
+        "The default routes, and our kernels forced. Bold marks a default that is slower than the "
+        f"other route by a factor of over {_ROUTE_MARGIN}.",
+        ("Operation", "Case", "Stock", "Default", "Forced", "Default, x stock", "Forced, x stock"),
+        _routes(results, threads),
+    )
+
+
+def _overhead(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads, tiny=True):
+            ours, stock = timing.seconds[OURS], timing.seconds.get(STOCK)
+            extra = ""
+            if stock is not None:
+                missed = ours - stock > rows.MOST_OVERHEAD_SECONDS
+                extra = _marked(f"{(ours - stock) * 1e6:+.1f} µs", missed)
+            title = ", ".join(filter(None, (row.title, timing.variant.replace("-", " "))))
+            yield [title, _duration(ours), _duration(stock), extra]
+
+
+def _growth(results: Results) -> Iterator[list[str]]:
+    for name, (small, large) in results.growth.items():
+        missed = name == "learnable" and large.total > rows.MOST_LEARNABLE_BYTES
+        yield [
+            footprint.WORKLOADS[name][0],
+            f"{large.entries:,}",
+            _duration(large.seconds),
+            times(large.seconds / small.seconds),
+            f"{large.peak / 1e6:,.0f} MB",
+            times(large.peak / small.peak if small.peak else None),
+            f"{large.result / 1e6:,.0f} MB",
+            _marked(f"{large.total / 1e6:,.0f} MB", missed),
+        ]
+
+
+def _time_growth(*workloads: list[Usage]) -> float:
+    small, large = (sum(usage.seconds for usage in size) for size in zip(*workloads, strict=True))
+    return large / small
+
+
+def _cache(results: Results) -> Iterator[list[str]]:
+    for name, keys in footprint.YARDSTICKS.items():
+        if {name, *keys} <= results.growth.keys():
+            yardsticks = [results.growth[key] for key in keys]
+            own, together = _time_growth(results.growth[name]), _time_growth(*yardsticks)
+            ratios = own, *map(_time_growth, yardsticks), together, own / together
+            yield [footprint.WORKLOADS[name][0], *map(times, ratios)]
+
+
+def _imports(results: Results) -> Iterator[list[str]]:
+    for name, seconds in results.imports.items():
+        missed = name != "torch" and seconds > rows.MOST_IMPORT_SECONDS
+        yield [f"`import {name}`", _marked(_duration(seconds), missed)]
+
+
+def _details(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in ROWS.values():
+        for timing in results.of(row.key, threads):
+            rival = timing.best_rival
+            yield [
+                row.title,
+                _case(timing),
+                _duration(timing.seconds[OURS]),
+                _duration(timing.first_call),
+                _duration(timing.seconds.get(STOCK)) or "left out" * (STOCK in timing.excluded),
+                _against(timing.speedup(STOCK), row.least),
+                f"{_duration(timing.seconds[rival])} ({rival})" if rival else "",
+                times(timing.speedup(rival)),
+                _bandwidth([timing]),
+                _distance([timing]),
+            ]
+
+
+def _exclusions(results: Results) -> list[tuple[str, str, str]]:
+    found: dict[tuple[str, str], str] = {}
+    for timing in results.timings:
+        for name, reason in timing.excluded.items():
+            if ROWS[timing.row] in rows.FEW and reason.startswith("raises"):
+                continue  # their own table shows it
+            found.setdefault((f"`{timing.name}`", name), reason)
+    return [(case, name, reason) for (case, name), reason in found.items()]
+
+
+def markdown(results: Results, details: bool = True) -> str:
+    counts = results.thread_counts
+    sections = [_section("Set-up", "", ("Item", "Value"), results.setup.items())]
+    sections.append(_section("Our failures", "", ("Case", "Why"), results.failures.items()))
+    sections += (section for threads in counts for section in _speed(results, threads))
+    sections += (
+        _section(
+            f"Tiny inputs on {threads_in_words(threads)}",
+            "A 16 x 16 matrix. A patched sparse call should cost at most "
+            f"{rows.MOST_OVERHEAD_SECONDS * 1e6:.0f} µs more than stock, and a dense one no more.",
+            ("Operation", "Patched", "Stock", "Difference"),
+            _overhead(results, threads),
+        )
+        for threads in counts
+    )
+    sections += [
+        _section(
+            "Memory and growth",
+            f"Ten entries per row, width {cases.WIDTH}. Growth is from a tenth of the entries. The "
+            "peak is what the call adds, its result included. The total counts the inputs too, and "
+            "on the CPU the whole process; the training step's should stay under "
+            f"{rows.MOST_LEARNABLE_BYTES / 1e9} GB.",
+            ("Operation", "Entries", "Time", "Growth", "Peak", "Growth", "Result", "Total"),
+            _growth(results),
+        ),
+        _section(
+            "Growth that the cache explains",
+            "The growth of time at ten times the entries, beside that of a plain gather and a copy "
+            "of the same data. What is left is the operation's growth over theirs together: at 1x "
+            "or less, the cache explains all of it.",
+            ("Operation", "Growth", "A gather", "A copy", "Together", "Left"),
+            _cache(results),
+        ),
+        _section(
+            "Import time",
+            f"One after the other, in a fresh process. Ours should add under "
+            f"{rows.MOST_IMPORT_SECONDS} s.",
+            ("Statement", "Time"),
+            _imports(results),
+        ),
+        _section(
+            "Matrices",
+            " ".join(cases.LIMITS),
+            ("Matrix", "Rows", "Columns", "Entries"),
+            ([name, *(f"{n:,}" for n in sizes)] for name, sizes in results.matrices.items()),
+        ),
+        _section("Contenders left out", "", ("Case", "Contender", "Why"), _exclusions(results)),
+        _section(
+            "Unsteady timings",
+            f"In every attempt, some contender's median was over {MOST_SPREAD} times its fastest "
+            "call. The last attempt counts. Run these again if the machine was busy.",
+            ("Case", "Threads", "Contenders"),
+            (
+                [f"`{t.name}`", str(t.threads), "; ".join(t.unsteady)]
+                for t in results.timings
+                if t.unsteady
+            ),
+        ),
+    ]
+    header = "Operation", "Case", "Ours", "First call", "Stock", "x stock", "Best peer or route"
+    sections += (
+        _section(
+            f"Every case on {threads_in_words(threads)}",
+            "",
+            (*header, "x best", "GB/s, ours / a copy", _FLOOR),
+            _details(results, threads),
+        )
+        for threads in counts
+        if details
+    )
+    return "\n\n".join(filter(None, sections))

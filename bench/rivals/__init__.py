@@ -1,0 +1,1 @@
+"""What users would run without this package."""

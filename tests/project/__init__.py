@@ -1,0 +1,1 @@
+"""The package as a whole: its structure, documents, examples and benchmark."""

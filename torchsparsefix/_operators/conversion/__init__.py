@@ -1,0 +1,1 @@
+"""Changes of layout or dtype, and copies."""

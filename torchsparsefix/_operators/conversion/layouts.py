@@ -1,0 +1,265 @@
+"""From one form to another: constructors, layouts, `to_dense` and `coalesce`."""
+
+import functools
+import math
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._autograd.stock_calls import construct, converted
+from ..._autograd.tensors import wrap
+from ..._dispatch.promotion import Array
+from ..._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, declare, operator
+from ..._layouts.convert import convert, require_storable
+from ..._layouts.dense import densify
+from ..._layouts.padding import padded
+from ..._layouts.parts import (
+    BLOCKED,
+    BSC,
+    BSR,
+    COO,
+    CSC,
+    CSR,
+    DTYPES,
+    SPARSE,
+    Format,
+    Parts,
+    Unsupported,
+    from_coordinates,
+)
+from ..._layouts.tensors import put_together, take_apart
+from ..._primitives import calls, whole_calls
+from ..._primitives.backends import is_gpu
+from ..._primitives.pattern import COALESCED, packed_copy
+from ..._torch.arrays import coalesce_unmasked
+from ..._torch.state import is_tracked
+from .. import short_paths
+
+Stock = Callable[..., Tensor]
+
+_ALL_KEYS = AUTOGRAD_KEYS + SPARSE_KEYS
+
+
+def require_sparse(name: str, value: Array) -> None:
+    if not isinstance(value, Parts):
+        raise RuntimeError(f"argument '{name}' must be a sparse tensor, not {value.layout}")
+
+
+@operator(
+    "to_dense",
+    aten=["_to_dense"],
+    short={"_to_dense": short_paths.to_dense},
+    keys=_ALL_KEYS,
+    mode=["to_dense"],
+    schemas=["to_dense(Tensor a)"],
+    sorts=True,
+    title="`to_dense`",
+)
+def to_dense(
+    input: Array, dtype: torch.dtype | None = None, masked_grad: bool | None = None
+) -> Tensor:
+    if not isinstance(input, Parts):
+        return input
+    if masked_grad is False and is_tracked(input.values):
+        raise Unsupported
+    dense = densify(input)
+    return dense if dtype is None else dense.to(dtype)
+
+
+@operator("coalesce_kernel", aten=["_coalesce"], keys=COO_KEYS)
+def _new_canonical(a: Parts) -> Parts:
+    require_sparse("a", a)
+    if (a.layout is COO and not a.is_flagged) or not calls.is_canonical(a.pattern):
+        return a.coalesced()
+    return a.with_values(packed_copy(a.values))
+
+
+def _recorded_coalesce(stock: Stock, a: Tensor) -> Tensor | None:
+    """As in stock, a dense gradient passes through the `coalesce` of COO unmasked."""
+    if a.layout is not COO:
+        return None
+    return a if _is_known_canonical(take_apart(a)) else coalesce_unmasked(a)
+
+
+def _is_known_canonical(a: Parts) -> bool:
+    if a.layout is COO and (not a.is_flagged or is_gpu(a.values)):
+        return a.is_flagged
+    return calls.is_canonical(a.pattern)
+
+
+@operator(
+    "coalesce",
+    aten=["coalesce"],
+    short={"coalesce": whole_calls.coalesce},
+    keys=_ALL_KEYS,
+    schemas=["coalesce(Tensor a)"],
+    direct=_new_canonical,
+    recorded=_recorded_coalesce,
+    title="`coalesce`",
+)
+def coalesce(a: Parts) -> Parts:
+    """Returns `a` itself if it is canonical. The CPU does not take its flag for that."""
+    return a if _is_known_canonical(a) else a.coalesced()
+
+
+@operator("eliminate_zeros", sorts=True, title="`ops.eliminate_zeros`")
+def eliminate_zeros(a: Parts) -> Parts:
+    require_sparse("a", a)
+    parts = a.canonical()
+    nonzero = parts.values != 0
+    if nonzero.dim() > 1:
+        nonzero = nonzero.flatten(1).any(1)
+    kept = nonzero.nonzero()[:, 0]
+    pointers, indices = parts.pattern.pointers, parts.pattern.indices.index_select(-1, kept)
+    if pointers is not None:
+        kept_before = pointers.new_zeros(nonzero.shape[0] + 1)
+        kept_before[1:] = nonzero.cumsum(0)
+        pointers = kept_before[pointers]
+    return parts.with_entries(
+        parts.pattern.like(pointers, indices), calls.gather(parts.values, kept)
+    )
+
+
+def _to_layout(
+    a: Parts,
+    *,
+    layout: torch.layout | None = None,
+    blocksize: Sequence[int] | None = None,
+    dense_dim: int | None = None,
+) -> Tensor:
+    """As in stock, CSR from COO and COO from any layout share the values, and keep their order.
+
+    Nothing else shares them, nor does an uncoalesced COO tensor, even if they need no reordering.
+    """
+    layout = layout or COO
+    malformed = layout not in SPARSE or (layout in BLOCKED) != bool(blocksize)
+    if a.layout is layout or dense_dim is not None or malformed:
+        raise Unsupported
+    target = Format(layout, tuple(blocksize or ()), a.dense_dim, a.pattern.indices.dtype)
+    if a.layout is COO:
+        a = a.canonical() if a.is_flagged else a.coalesced()
+    elif a.layout is CSR:  # whose COO form is flagged
+        a = a.canonical()
+    parts = convert(a, target)
+    if layout is COO and a.layout is not CSR and a.count <= math.prod(a.batch):
+        parts.pattern.facts |= COALESCED  # one entry or block at most in each matrix
+    if layout is not COO:
+        parts = padded(parts.canonical())
+        if parts.pattern.indices.stride() != (1,):
+            parts = parts.with_entries(calls.copy(parts.pattern), parts.values)
+        may_share = layout is CSR and a.layout is COO
+        if not may_share and parts.values.data_ptr() == a.values.data_ptr():
+            parts = parts.with_values(packed_copy(parts.values))
+    # A compressed tensor holds the very tensor that it is given, and resizes it in place.
+    return put_together(parts.with_values(parts.values.detach()))
+
+
+def _to_coo(a: Parts, sparse_dim: int) -> Tensor:
+    if sparse_dim != a.dim() - a.dense_dim:
+        raise Unsupported
+    return _to_layout(a)
+
+
+def _to_compressed(layout: torch.layout) -> Callable[..., Tensor]:
+    def unblocked(a: Parts, dense_dim: int | None = None) -> Tensor:
+        return _to_layout(a, layout=layout, dense_dim=dense_dim)
+
+    def blocked(a: Parts, block: list[int], dense_dim: int | None = None) -> Tensor:
+        return _to_layout(a, layout=layout, blocksize=block, dense_dim=dense_dim)
+
+    return blocked if layout in BLOCKED else unblocked
+
+
+def _recorded_conversion(stock: Stock, a: Tensor, *args: Any, **options: Any) -> Tensor:
+    conversion = functools.partial(stock, a, *args, **options)
+    return converted(a, conversion) if a.dtype in DTYPES else conversion()
+
+
+def _declare_conversion(
+    name: str, aten: str, function: Callable[..., Tensor], target: torch.layout | None = None
+) -> None:
+    def refuse_vector(a: Tensor, *args: Any, layout: Any = target, **options: Any) -> None:
+        """Stock reports an index of its own as out of range."""
+        if a.dim() < 2 and layout in SPARSE and layout is not COO:
+            require_storable(a.shape, Format(layout))
+
+    declare(
+        name,
+        function,
+        aten=[aten],
+        short={"_to_sparse": short_paths.to_sparse, "_to_sparse_csr": short_paths.to_sparse_csr},
+        keys=_ALL_KEYS,
+        recorded=_recorded_conversion,
+        advice=refuse_vector,
+        title="" if "." in aten else f"`{name}`",
+    )
+
+
+_declare_conversion("to_sparse", "_to_sparse", _to_layout)
+_declare_conversion("to_sparse_dims", "_to_sparse.sparse_dim", _to_coo)
+for _layout in (CSR, CSC, BSR, BSC):
+    _name = f"to_{str(_layout).removeprefix('torch.')}"
+    _declare_conversion(_name, f"_{_name}", _to_compressed(_layout), _layout)
+
+
+def _constructor(slot: int) -> Callable[..., Tensor]:
+    def recorded(stock: Stock, *args: Any, **options: Any) -> Tensor:
+        values = args[slot]
+        if values.dtype not in DTYPES:
+            return stock(*args, **options)
+        # A compressed tensor holds the very tensor that it is given, and resizes it in place.
+        given = (*args[:slot], values.detach(), *args[slot + 1 :])
+        return construct(values, lambda: stock(*given, **options))
+
+    return recorded
+
+
+declare(
+    "coo_tensor",
+    aten=["sparse_coo_tensor.indices", "sparse_coo_tensor.indices_size"],
+    keys=AUTOGRAD_KEYS,
+    recorded=_constructor(1),
+    creates=True,
+    title="The gradient of `sparse_coo_tensor`",
+)
+declare(
+    "compressed_tensor",
+    aten=[
+        "sparse_compressed_tensor.comp_plain_value",
+        "sparse_compressed_tensor.comp_plain_value_size",
+        "_sparse_compressed_tensor_unsafe",
+    ],
+    keys=AUTOGRAD_KEYS,
+    recorded=_constructor(2),
+    creates=True,
+    title="The gradient of `sparse_csr_tensor` and its kin",
+)
+
+
+@operator(
+    "embedding_gradient",
+    aten=["embedding_sparse_backward"],
+    short={"embedding_sparse_backward": short_paths.embedding_gradient},
+    keys=AUTOGRAD_KEYS,
+    creates=True,
+    title="The gradient of a sparse embedding",
+)
+def embedding_gradient(
+    grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool
+) -> Tensor:
+    """Stock's values are a view of `grad`, which two tables whose outputs are added both get.
+
+    `GradScaler` and clipping write into the values, and would change those shared ones twice.
+    Stock copies them itself where there is padding. Autograd adopts a packed gradient as it is,
+    so the indices must not be the caller's either.
+    """
+    if padding != -1 or by_frequency or not isinstance(grad, Tensor) or not grad.numel():
+        raise Unsupported
+    width = grad.size(-1)
+    values = packed_copy(grad)
+    if values.dim() != 2:
+        values = values.view(-1, width)
+    parts = from_coordinates(ids.reshape(1, -1).to(torch.int64, copy=True), values, (rows,))
+    return wrap(parts) if is_tracked(values) else put_together(parts)

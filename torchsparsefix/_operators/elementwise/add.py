@@ -1,0 +1,215 @@
+"""``a + alpha * b``: the union of two sparse operands, and dense for any other pair."""
+
+import functools
+import math
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch.destinations import Destination
+from ..._dispatch.promotion import Array, Number, Operand, promoted, shape_of
+from ..._dispatch.record import operator
+from ..._layouts.convert import convert
+from ..._layouts.dense import densify
+from ..._layouts.elements import broadcast, broadcast_shapes, elements
+from ..._layouts.merge import accumulated, union, widest_index_dtype
+from ..._layouts.parts import COO, CSR, HALVES, Parts
+from ..._primitives import calls
+from ..._primitives.backends import is_gpu
+from ..._primitives.facts import VALID
+from ..._primitives.pattern import Pattern, packed_copy
+from ..._torch.state import is_in_backward, is_tracked
+from .. import short_paths
+
+# On the CPU, uncoalesced operands are concatenated unless one has over this many times the
+# other's entries.
+_LOPSIDED = 4
+
+
+def _require_alpha(alpha: Number, dtype: torch.dtype) -> None:
+    """Refuses an `alpha` that dense addition refuses."""
+    kind = type(alpha)
+    is_modest = kind in (int, float) and dtype.is_floating_point and abs(alpha) < 2**15
+    if not (is_modest or (kind is int and alpha == 1)):
+        sample = torch.zeros(1, dtype=dtype, device="cpu")
+        torch.add(sample, sample, alpha=alpha)
+
+
+def _negated(a: Operand, b: Operand, alpha: Number) -> Number:
+    """The `alpha` that makes an addition of a subtraction."""
+    for x in (a, b):
+        if x.dtype is torch.bool if isinstance(x, Array) else isinstance(x, bool):
+            raise RuntimeError("Subtraction, the `-` operator, with a bool is not supported")
+    return alpha if isinstance(alpha, bool) else -alpha  # addition refuses a Boolean one
+
+
+def _scaled(parts: Parts, factor: Number) -> Parts:
+    """`factor` must not promote the values' dtype, except that it may be an integer for bool."""
+    if factor == 1:
+        return parts
+    return parts.with_values(parts.values * (bool(factor) if parts.dtype is torch.bool else factor))
+
+
+def _scatter(out: Tensor, b: Parts, alpha: Number, dtype: torch.dtype) -> None:
+    """``out += alpha * b``, formed in `dtype`, touching only what `b` stores. No gradient."""
+    parts = broadcast(b.to(dtype), tuple(out.shape))
+    if out.dtype is dtype and out.is_contiguous() and not (out.is_neg() or out.is_conj()):
+        if not dtype.is_floating_point:
+            parts, alpha = _scaled(parts, alpha), 1
+        parts = parts if parts.layout in (COO, CSR) else elements(parts)
+        if parts.layout is CSR and parts.batch:
+            out = out.view((*parts.pattern.shape, *parts.values.shape[1:]))
+        calls.scatter_add(out, parts.pattern, parts.values, alpha=alpha)
+    elif parts.validated().count:
+        parts = elements(parts).canonical()
+        # The extra dimension gives a tensor without sparse dimensions something to index.
+        coords = parts.pattern.indices
+        where = (coords.new_zeros(parts.count), *coords.clone())
+        total = torch.add(out[None][where].to(dtype), parts.values, alpha=alpha)
+        out[None][where] = total.to(out.dtype)
+
+
+def _add_into(
+    out: Destination, a: Operand, b: Operand, *, alpha: Number = 1, dtype: torch.dtype
+) -> bool:
+    if not isinstance(b, Parts):
+        return False
+    if isinstance(a, Parts):
+        is_idle = out.is_(a) and dtype is a.dtype and _is_spare(b.validated(), a)
+        if is_idle:
+            _require_alpha(alpha, dtype)
+            out.release_indices(a)
+        return is_idle
+    if not out.is_same_view(a):
+        return False
+    _require_alpha(alpha, dtype)
+    out.require_fit((out.tensor,), broadcast_shapes(out.tensor.shape, b.shape), dtype)
+    _scatter(out.tensor, b, alpha, dtype)
+    return True
+
+
+def _may_concatenate(a: Parts, b: Parts) -> bool:
+    """A GPU would have to wait for a canonical sum, so it concatenates whenever it may."""
+    if a.layout is not COO or b.layout is not COO or (a.is_flagged and b.is_flagged):
+        return False
+    if torch.bool in (a.dtype, b.dtype) or (a.shape, a.pattern.shape) != (b.shape, b.pattern.shape):
+        return False
+    fewer, more = sorted((a.count, b.count))
+    fits = fewer + more <= math.prod(a.pattern.shape)
+    if is_gpu(a.values):
+        return fits or (a.values.is_cuda and torch.cuda.is_current_stream_capturing())
+    return fits and more <= _LOPSIDED * fewer and not (a.is_flagged or b.is_flagged)
+
+
+def _concatenated(a: Parts, b: Parts) -> Parts:
+    coords = torch.cat([a.pattern.indices, b.pattern.indices], 1)
+    pattern = Pattern(
+        None, coords, a.pattern.shape, a.pattern.facts & b.pattern.facts & VALID, True
+    )
+    return a.with_entries(pattern, torch.cat([a.values, b.values]))
+
+
+def _is_spare(empty: Parts, other: Parts) -> bool:
+    """Whether `empty` adds nothing to `other`, not even a format or a gradient of its own."""
+    return (
+        empty.count == 0
+        and (empty.layout, empty.shape) == (other.layout, other.shape)
+        and (empty.layout is COO or empty.format[:3] == other.format[:3])
+        and not is_tracked(empty.values)
+    )
+
+
+def _add_sparse(
+    a: Parts, b: Parts, alpha: Number, dtype: torch.dtype, keeps_entries: bool
+) -> Parts:
+    for empty, other, factor in ((b, a, 1), (a, b, alpha)) if not (a.count and b.count) else ():
+        if _is_spare(empty.validated(), other):
+            kept = convert(
+                other.to(dtype), other.format._replace(index_dtype=widest_index_dtype(a, b))
+            )
+            kept = kept if keeps_entries else kept.canonical()
+            return (
+                kept.with_values(packed_copy(kept.values)) if factor == 1 else _scaled(kept, factor)
+            )
+    if _may_concatenate(a, b):
+        return _concatenated(a.to(dtype), _scaled(b.to(dtype), alpha))
+    a, b = a.to(dtype), b.to(dtype)
+    if dtype in HALVES and alpha not in (1, -1):  # round once
+        return union(a.to(torch.float32), _scaled(b.to(torch.float32), alpha)).to(dtype)
+    return (accumulated if is_in_backward() else union)(a, _scaled(b, alpha))
+
+
+def _sum(
+    input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype, keeps_entries: bool
+) -> Array:
+    _require_alpha(alpha, dtype)
+    if isinstance(input, Parts) and isinstance(other, Parts):
+        return _add_sparse(input, other, alpha, dtype, keeps_entries)
+    shape = broadcast_shapes(shape_of(input), shape_of(other))
+    sparse, dense, scale = (input, other, 1) if isinstance(input, Parts) else (other, input, alpha)
+    if (
+        isinstance(sparse, Parts)
+        and isinstance(dense, Tensor)
+        and scale == alpha
+        and sparse.shape == dense.shape == shape
+        and not (is_tracked(sparse.values) or is_tracked(dense))
+        and dense.device == sparse.device
+    ):
+        out = dense.to(dtype, copy=True, memory_format=torch.contiguous_format)
+        _scatter(out, sparse, alpha, dtype)
+        return out
+    a, b = (densify(x) if isinstance(x, Parts) else x for x in (input, other))
+    return torch.add(a, b, alpha=alpha)
+
+
+@operator(
+    "add",
+    aten=["add.Tensor"],
+    in_place=["add_.Tensor"],
+    out=["add.out"],
+    short={"add.Tensor": short_paths.add, "add_.Tensor": short_paths.add_},
+    mode=["add", "__add__", "__radd__"],
+    schemas=[
+        "add(Tensor a, Tensor b, *, Scalar alpha=1)",
+        "add.Scalar(Tensor a, Scalar b, *, Scalar alpha=1)",
+    ],
+    direct=functools.partial(_sum, keeps_entries=False),
+    promotion=promoted,
+    into=_add_into,
+    title="`add`, `+`",
+)
+def add(input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype) -> Array:
+    return _sum(input, other, alpha=alpha, dtype=dtype, keeps_entries=True)
+
+
+def _sub_into(out: Destination, a: Operand, b: Operand, *, alpha: Number = 1, **dtype: Any) -> bool:
+    return _add_into(out, a, b, alpha=_negated(a, b, alpha), **dtype)
+
+
+@operator(
+    "sub",
+    aten=["sub.Tensor"],
+    in_place=["sub_.Tensor"],
+    out=["sub.out"],
+    short={"sub_.Tensor": short_paths.sub_},
+    mode=["sub", "subtract", "__sub__"],
+    promotion=promoted,
+    into=_sub_into,
+    title="`sub`, `-`",
+    refuses="bool",
+)
+def sub(input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype) -> Array:
+    return add(input, other, alpha=_negated(input, other, alpha), dtype=dtype)
+
+
+@operator(
+    "rsub",
+    aten=["rsub.Tensor"],
+    mode=["rsub", "__rsub__"],
+    promotion=promoted,
+    title="`rsub`",
+    refuses="bool",
+)
+def rsub(input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype) -> Array:
+    return sub(other, input, alpha=alpha, dtype=dtype)

@@ -1,0 +1,173 @@
+"""Division, and the other elementwise functions of several operands."""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch.destinations import Destination
+from ..._dispatch.promotion import Array, Number, Operand, is_inexact
+from ..._dispatch.record import declare, operator
+from ..._dispatch.writes import replace_coo
+from ..._layouts.dense import densify
+from ..._layouts.parts import COO, Parts, is_sparse
+from ..._primitives.backends import is_gpu
+from ..reductions.sums import vector_norm
+from .pointwise import (
+    as_dense,
+    enlarged,
+    is_vector,
+    map_in_place,
+    pointwise,
+    result_shape,
+    sampled,
+    summed,
+)
+
+
+def _stock_divides(a: Any, b: Any, *, rounding_mode: Any = None, out: Tensor | None) -> bool:
+    """Stock divides COO by a number, entry by entry."""
+    is_number = not isinstance(b, Tensor) or (b.dim() == 0 and not is_sparse(b))
+    if not (is_sparse(a) and a.layout is COO and is_number and (out is None or is_sparse(out))):
+        return False
+    if rounding_mode is None and (is_inexact(a.dtype) or a.dtype in (torch.int32, torch.int64)):
+        return out is None or out.layout is COO
+    return is_gpu(a) and a.is_coalesced()
+
+
+def _stock_floors(a: Any, b: Any, *, out: Tensor | None) -> bool:
+    return _stock_divides(a, b, rounding_mode="floor", out=out)
+
+
+def _divide_into(out: Destination, a: Operand, b: Operand, *, rounding_mode: Any = None) -> bool:
+    """As in stock, division by a number reaches a COO tensor's values whoever holds them."""
+    is_number = not isinstance(b, Array) or (isinstance(b, Tensor) and b.dim() == 0)
+    if not (isinstance(a, Parts) and out.is_(a) and a.layout is COO and is_number):
+        return False
+    if not out.holds(a):
+        return False
+    divisor: Any = b
+    map_in_place(a, lambda x: x.copy_(x.clone().div_(divisor, rounding_mode=rounding_mode)))
+    if rounding_mode and not a.is_flagged:  # stock's result is coalesced
+        replace_coo(out.tensor, a.coalesced())
+    return True
+
+
+@operator(
+    "div",
+    aten=["div.Tensor", "div.Tensor_mode"],
+    in_place=["div_.Tensor", "div_.Tensor_mode"],
+    out=["div.out", "div.out_mode"],
+    mode=["div", "divide", "__truediv__"],
+    into=_divide_into,
+    left_to_stock=_stock_divides,
+    title="`div`, `/`",
+)
+def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Array:
+    """Divides the stored entries, so an unstored one stays 0 whatever the divisor holds."""
+    divide = functools.partial(torch.div, rounding_mode=rounding_mode)
+    shape = result_shape((input, other))
+    if not isinstance(input, Parts):
+        return divide(as_dense(input), as_dense(other)).contiguous()
+    if not input.shape:  # it promotes as a number does, and its values do not
+        input = input.to(divide(densify(input).detach(), _like(other)).dtype)
+    parts = enlarged(input, shape)
+    if rounding_mode:
+        parts = summed(parts)
+    elif not is_inexact(parts.dtype):
+        parts = parts.without_repeats()
+    divisor = sampled(
+        densify(other) if isinstance(other, Parts) and not other.shape else other, parts
+    )
+    return parts.with_values(divide(parts.values, divisor).contiguous())
+
+
+@operator("true_divide", mode=["true_divide"])
+def true_divide(input: Operand, other: Operand) -> Array:
+    return div(input, other)
+
+
+def _like(operand: Operand) -> Any:
+    """Ones that promote as `operand` does."""
+    if not isinstance(operand, Array):
+        return operand
+    return torch.ones([1] * operand.dim(), dtype=operand.dtype, device=operand.device)
+
+
+@operator(
+    "floor_divide",
+    aten=["floor_divide"],
+    in_place=["floor_divide_.Tensor"],
+    out=["floor_divide.out"],
+    mode=["floor_divide", "__floordiv__"],
+    into=functools.partial(_divide_into, rounding_mode="floor"),
+    left_to_stock=_stock_floors,
+    title="`floor_divide`, `//`",
+    refuses="bool, complex",
+)
+def floor_divide(input: Operand, other: Operand) -> Array:
+    return div(input, other, rounding_mode="floor")
+
+
+def _extremum(name: str) -> None:
+    def choose(input: Array, other: Array) -> Array:
+        return pointwise(name, getattr(torch, name), input, other)
+
+    declare(name, choose, aten=[name], mode=[name], title=f"`{name}`", refuses="complex")
+
+
+_extremum("maximum")
+_extremum("minimum")
+
+
+@operator(
+    "addcmul",
+    aten=["addcmul"],
+    in_place=["addcmul_"],
+    mode=["addcmul"],
+    title="`addcmul`",
+    refuses="bool",
+)
+def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: Number = 1) -> Array:
+    is_scaled = isinstance(tensor1, Parts) or isinstance(tensor2, Parts)
+    function = functools.partial(torch.addcmul, value=value)
+    inert = (1, 2) if is_scaled else ()
+    return pointwise("addcmul", function, input, tensor1, tensor2, inert=inert)
+
+
+@operator(
+    "lerp",
+    aten=["lerp.Scalar", "lerp.Tensor"],
+    in_place=["lerp_.Scalar", "lerp_.Tensor"],
+    mode=["lerp"],
+    title="`lerp`",
+    refuses="bool, integers",
+)
+def lerp(input: Array, end: Array, weight: Operand) -> Array:
+    return pointwise("lerp", torch.lerp, input, end, weight, inert=(2,))
+
+
+@operator("where", aten=["where.self"], mode=["where"], title="`torch.where`")
+def where(condition: Array, input: Operand, other: Operand) -> Array:
+    inert = (1,) if isinstance(condition, Parts) else (0,)
+    return pointwise("where", torch.where, condition, input, other, inert=inert)
+
+
+@operator(
+    "masked_fill",
+    aten=["masked_fill.Scalar", "masked_fill.Tensor"],
+    in_place=["masked_fill_.Scalar", "masked_fill_.Tensor"],
+    mode=["masked_fill"],
+    title="`masked_fill`",
+)
+def masked_fill(input: Array, mask: Array, value: Operand) -> Array:
+    return pointwise("masked_fill", torch.masked_fill, input, mask, as_dense(value), inert=(1,))
+
+
+@operator("normalize", mode=["normalize"], title="`F.normalize`", refuses="bool, integers")
+def normalize(input: Parts, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Array:
+    norms = vector_norm(input, p, dim, keepdim=True)
+    if isinstance(norms, Parts) and not is_vector(norms.shape):
+        return div(input, norms.with_values(norms.values.clamp_min(eps)))
+    return div(input, as_dense(norms).clamp_min(eps))

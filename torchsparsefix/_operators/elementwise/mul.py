@@ -1,0 +1,99 @@
+"""``a * b``, stored only where every sparse operand stores something."""
+
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..._autograd.expanded import sample_factor
+from ..._dispatch.destinations import Destination
+from ..._dispatch.promotion import Array, Number, Operand, is_inexact, promoted, shape_of
+from ..._dispatch.record import operator
+from ..._layouts.convert import convert
+from ..._layouts.dense import densify
+from ..._layouts.elements import broadcast, broadcast_shapes, regroup
+from ..._layouts.merge import intersection
+from ..._layouts.parts import COO, Parts, Unsupported
+from ..._primitives.backends import is_gpu
+from ..._torch.arrays import set_coalesced
+from ..._torch.state import is_in_backward
+from .. import short_paths
+
+# Their sums of repeats change only by rounding if the repeats are promoted first.
+_WIDE = (torch.int32, torch.int64, torch.float32, torch.float64, torch.complex64)
+
+
+def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
+    """Keeps the entries in their order, unless a dense factor enlarges the tensor."""
+    is_linear = a.dtype in _WIDE and is_inexact(dtype)
+    parts = a.with_values(a.values.to(dtype)) if is_linear and dtype is not a.dtype else a.to(dtype)
+    if isinstance(factor, Tensor) and factor.dim():
+        shape = broadcast_shapes(a.shape, factor.shape)
+        if shape != a.shape:
+            parts = convert(broadcast(parts, shape), parts.format).canonical()
+        factor = sample_factor(factor, parts).to(dtype)
+    values = parts.values * factor
+    if values.dtype is not dtype or not values.is_contiguous():
+        values = values.to(dtype).contiguous()
+    return parts.with_values(values)
+
+
+def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype) -> bool:
+    if not (isinstance(a, Parts) and out.is_(a)) or isinstance(b, Parts) or shape_of(b):
+        return False
+    if dtype is not a.dtype or not (out.holds(a) and out.may_write(a.values)):
+        return False
+    if not is_gpu(a.values) and not a.validated().is_flagged and a.layout is COO:
+        set_coalesced(out.tensor, False)
+    a.values.mul_(b.clone() if isinstance(b, Tensor) else b)
+    out.release_indices(a)
+    return True
+
+
+def _drop_leading_ones(a: Parts, shape: Sequence[int]) -> Array:
+    """The `view` that PyTorch takes of the gradient of a broadcast factor.
+
+    The result is no true view, so outside a backward pass the call stays refused. A vector's
+    gradient comes out dense, which every optimizer and formula takes.
+    """
+    dropped = a.dim() - len(shape)
+    if not is_in_backward() or dropped < 1 or a.shape != (*[1] * dropped, *shape):
+        raise Unsupported
+    parts = regroup(a, [[dim] for dim in range(dropped, a.dim())])
+    return densify(parts) if len(shape) < 2 else parts
+
+
+def _canonical_product(a: Operand, b: Operand, *, dtype: torch.dtype) -> Array:
+    """Only a scaled COO tensor keeps its order."""
+    product = mul(a, b, dtype=dtype)
+    return (
+        product.canonical() if isinstance(product, Parts) and product.layout is not COO else product
+    )
+
+
+@operator(
+    "mul",
+    aten=["mul.Tensor", "mul.Scalar"],
+    in_place=["mul_.Tensor", "mul_.Scalar"],
+    out=["mul.out"],
+    short=dict.fromkeys(["mul.Tensor", "mul.Scalar"], short_paths.mul),
+    mode=["mul", "multiply", "__mul__", "__rmul__"],
+    schemas=["mul(Tensor a, Tensor b)", "mul.Scalar(Tensor a, Scalar b)"],
+    direct=_canonical_product,
+    gradient={"view": _drop_leading_ones},
+    promotion=promoted,
+    into=_scale_into,
+    title="`mul`, `*`",
+)
+def mul(input: Operand, other: Operand, *, dtype: torch.dtype) -> Array:
+    a, b = (input, other) if isinstance(input, Parts) else (other, input)
+    if not isinstance(a, Parts):
+        return torch.mul(input, other)  # type: ignore[arg-type]
+    if not isinstance(b, Parts):
+        return _scale(a, b, dtype)
+    for scalar, scaled in ((b, a), (a, b)) if not (a.shape and b.shape) else ():
+        if not scalar.shape and scalar.count and (scaled.shape or scalar.count == 1 < scaled.count):
+            product = _scale(scaled, densify(scalar), dtype)
+            is_laid_out = scalar is b or b.layout is COO  # as the first operand is
+            return product if is_laid_out else convert(product, a.format).canonical()
+    return intersection(a.to(dtype), b.to(dtype))

@@ -1,0 +1,196 @@
+"""Functions of one tensor. Those that keep zero at zero keep its pattern."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch.destinations import Destination
+from ..._dispatch.promotion import Array
+from ..._dispatch.record import declare
+from ..._layouts.parts import COO, Parts
+from ..._layouts.sampling import sample_dense, sample_sparse, spread
+from ..._primitives import calls
+from .pointwise import OnValues, map_in_place, pointwise, summed, zeros_error
+
+_ATEN = torch.ops.aten
+
+
+def _on_entries(function: OnValues) -> Callable[..., Array]:
+    """As in stock, a compressed result has its operand's entries, even the repeated ones."""
+
+    def apply(input: Parts, *args: Any, **options: Any) -> Parts:
+        parts = summed(input)
+        values = function(parts.values, *args, **options)
+        if parts.layout is COO or parts is input:
+            return parts.with_values(values)
+        return input.with_values(spread(values, *calls.sort(input.pattern)[1:]))
+
+    return apply
+
+
+def _anywhere(name: str, function: OnValues) -> Callable[..., Array]:
+    """For a function that may move zeros, and whose further arguments may be tensors."""
+
+    def apply(input: Array, *args: Any, **options: Any) -> Array:
+        def call(*given: Any) -> Tensor:
+            by_name = dict(zip(options, given[1 + len(args) :], strict=True))
+            return function(*given[: 1 + len(args)], **by_name)
+
+        return pointwise(name, call, input, *args, *options.values())
+
+    return apply
+
+
+def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., bool]:
+    """Writes into the values, so that ``grad.data.clamp_()`` reaches ``grad``."""
+    function_: Any = getattr(_ATEN, f"{name}_", None)
+
+    def into(out: Destination, a: Parts, *args: Any, **options: Any) -> bool:
+        if not (isinstance(a, Parts) and out.is_(a)) or any(isinstance(x, Array) for x in args):
+            return False
+        if function_ is None:
+            return False
+        zero = torch.zeros(1, dtype=a.dtype, device="cpu")
+        if may_move and function(zero, *args, **options).any():
+            raise zeros_error(name)
+        if name == "abs" and a.dtype.is_complex:  # which has ``out=`` but no in-place form
+            return False
+        if not out.holds(a):
+            return False
+        map_in_place(a, lambda values: function_(values, *args, **options))
+        return True
+
+    return into
+
+
+def _mapped_gradient(kernel: OnValues) -> Callable[..., Parts]:
+    """Stock pairs the gradient's values with the saved tensor's by position; this does by index."""
+
+    def apply(grad: Parts | Tensor, *args: Any, **options: Any) -> Parts:
+        slot, saved = next((i, x) for i, x in enumerate(args) if isinstance(x, Array))
+        if isinstance(saved, Parts):
+            parts = summed(saved)
+            sample: Any = sample_sparse if isinstance(grad, Parts) else sample_dense
+            grads, values = sample(grad, parts), parts.values
+        else:  # a dense tensor's activation, with a sparse gradient
+            assert isinstance(grad, Parts)
+            parts, grads, values = grad, grad.values, sample_dense(saved, grad)
+        return parts.with_values(kernel(grads, *args[:slot], values, *args[slot + 1 :], **options))
+
+    return apply
+
+
+def _stock_maps_coo(a: Tensor, *args: Any, out: Tensor | None) -> bool:
+    """Stock sums the repeats of COO, but not in place, and never those of another layout."""
+    if a.layout is not COO or out is a:
+        return a.layout is COO and a.is_coalesced()
+    return out is None or out.layout is COO
+
+
+def unary(
+    name: str,
+    overloads: Sequence[str] = ("",),
+    *,
+    may_move: bool = False,
+    backward: str | None = None,
+    is_in_stock: bool = False,
+    aliases: Sequence[str] = (),
+    **fields: Any,
+) -> None:
+    """Declares ATen's function `name`, with its in-place form and its names for the mode.
+
+    `may_move` says that it need not keep zero at zero, and `is_in_stock` that stock has it for
+    every layout. `backward` names the ATen kernel of its derivative formula.
+    """
+    function = getattr(torch, name, None) or getattr(_ATEN, name)
+    has_out = is_in_stock and "out" in getattr(_ATEN, name).overloads() and name != "relu"
+    defaults: dict[str, Any] = {
+        "aten": [name + x for x in overloads],
+        "in_place": [f"{name}_{x}" for x in overloads if hasattr(_ATEN, f"{name}_")],
+        "out": [f"{name}.out"] * has_out,
+        "mode": [name, *aliases],
+        "into": _in_values(name, function, may_move),
+        "gradient": {backward: _mapped_gradient(getattr(_ATEN, backward))} if backward else {},
+        "left_to_stock": _stock_maps_coo if is_in_stock else None,
+        "family": "unary" * is_in_stock,
+        "title": f"`{name}`",
+    }
+    defaults["function"] = _anywhere(name, function) if may_move else _on_entries(function)
+    declare(name, **defaults | fields)
+
+
+def _stock_rounds(a: Tensor, *, out: Tensor | None, decimals: int | None = None) -> bool:
+    return decimals is None and _stock_maps_coo(a, out=out)
+
+
+def _stock_raises_to(a: Tensor, exponent: Any, *, out: None) -> bool:
+    """That includes negative powers, which stock takes of the stored entries alone."""
+    is_real = isinstance(exponent, int | float) and exponent != 0
+    return a.layout is COO and is_real and out is None and torch.result_type(a, exponent) is a.dtype
+
+
+_any_power = _anywhere("pow", torch.pow)
+
+
+def _power(input: Array, exponent: Any) -> Array:
+    is_negative = isinstance(exponent, int | float) and exponent < 0
+    if is_negative and isinstance(input, Parts) and input.layout is COO:
+        return _on_entries(torch.pow)(input, exponent)
+    return _any_power(input, exponent)
+
+
+for _name in ("asin", "asinh", "atan", "atanh"):
+    unary(_name, is_in_stock=True, aliases=[f"arc{_name[1:]}"])
+for _name in ("expm1", "log1p", "sgn", "sin", "sinh", "sqrt", "tan"):
+    unary(_name, is_in_stock=True)
+for _name in ("isinf", "isnan"):
+    unary(_name, is_in_stock=True, out=[])
+for _name in ("ceil", "erf", "erfinv", "floor", "frac", "sign", "trunc"):
+    unary(_name, is_in_stock=True, refuses="complex")
+for _name in ("signbit", "isposinf", "isneginf"):
+    unary(_name, is_in_stock=True, refuses="complex")
+unary("abs", is_in_stock=True, aliases=["absolute", "__abs__"])
+unary("tanh", is_in_stock=True, backward="tanh_backward")
+unary("relu", is_in_stock=True, backward="threshold_backward", refuses="bool, complex")
+unary("round", ("", ".decimals"), left_to_stock=_stock_rounds, refuses="complex")
+unary("nan_to_num", left_to_stock=_stock_maps_coo)
+unary("angle")
+
+# Stock gets these linear ones right, or builds them from others.
+unary(
+    "neg",
+    (),
+    aliases=["negative", "__neg__"],
+    function=lambda input: input.with_values(input.values.neg().contiguous()),
+    out=["neg.out"],
+    stock_first=lambda a, *, out=None: out is not None and out.layout is a.layout,
+    refuses="bool",
+)
+for _name in ("deg2rad", "rad2deg", "square", "selu", "celu", "relu6"):
+    unary(_name, ())
+
+for _name in ("leaky_relu", "gelu", "silu", "elu", "mish", "hardswish", "softshrink", "hardshrink"):
+    unary(_name, backward=f"{_name}_backward", refuses="bool, integers, complex")
+unary("hardtanh", may_move=True, backward="hardtanh_backward", refuses="bool, complex")
+unary("clamp", ("", ".Tensor"), may_move=True, aliases=["clip"], refuses="complex")
+unary("clamp_min", ("", ".Tensor"), may_move=True, refuses="complex")
+unary("clamp_max", ("", ".Tensor"), may_move=True, refuses="complex")
+
+declare(
+    "pow",
+    _power,
+    aten=["pow.Tensor_Scalar", "pow.Tensor_Tensor"],
+    in_place=["pow_.Scalar", "pow_.Tensor"],
+    mode=["pow", "__pow__"],
+    into=_in_values("pow", torch.pow, True),
+    left_to_stock=_stock_raises_to,
+    title="`pow`, `**`",
+)
+
+# These move zeros, so they serve vectors alone and never work in place.
+for _name in ("exp", "log", "log2", "log10", "cos", "cosh", "sigmoid", "rsqrt", "reciprocal"):
+    unary(_name, may_move=True, in_place=[], title=f"`{_name}` of a vector")
+unary("logical_not", may_move=True, in_place=[], title="`logical_not` of a vector")
+unary("bitwise_not", may_move=True, in_place=[], aliases=["__invert__"], title="`~` of a vector")

@@ -1,0 +1,1 @@
+"""Indexing, joining and changes of shape: the calls that move entries."""

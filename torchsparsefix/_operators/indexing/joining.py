@@ -1,0 +1,112 @@
+"""Several tensors as one. The result has the first sparse operand's layout."""
+
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._dispatch.promotion import Array, require_same_device
+from ..._dispatch.record import operator
+from ..._layouts.elements import elements
+from ..._layouts.parts import COO, Format, Parts, Shape, from_coordinates
+from ..._primitives.facts import VALID
+from ..._torch.state import is_tracked
+from .entries import inserted, listed, replaced, result_of, sparse_dim, wrapped
+
+
+def _is_stocks(tensors: Sequence[Tensor], *args: Any, **options: Any) -> bool:
+    """Stock joins COO tensors of one `sparse_dim`, and casts their repeats one by one."""
+    dtype = tensors[0].dtype
+    is_linear = all(x.dtype is dtype for x in tensors) or all(
+        x.dtype.is_floating_point for x in tensors
+    )
+    return (
+        all(x.layout is COO and not is_tracked(x) for x in tensors)
+        and all(x.sparse_dim() == tensors[0].sparse_dim() for x in tensors)
+        and (is_linear or all(x.is_coalesced() for x in tensors))
+    )
+
+
+def _format(tensors: Sequence[Array]) -> Format:
+    formats = [x.format for x in tensors if isinstance(x, Parts)]
+    is_narrow = all(x.index_dtype is torch.int32 for x in formats)
+    return formats[0]._replace(index_dtype=torch.int32 if is_narrow else torch.int64)
+
+
+def _alike(tensors: Sequence[Array], through: int, dtypes: Sequence[Array] = ()) -> list[Parts]:
+    """COO parts of one dtype, with as many dense dimensions, none of them up to `through`."""
+    dtype = functools.reduce(torch.promote_types, (x.dtype for x in (*tensors, *dtypes)))
+    for other in tensors:
+        require_same_device(tensors[0], other)
+    pieces = [listed(x, through) for x in tensors]
+    dense_dim = min(x.dense_dim for x in pieces)
+    return [elements(x, dense_dim).to(dtype) for x in pieces]
+
+
+def _placed(pieces: Sequence[Parts], along: Sequence[int]) -> Parts:
+    """The pieces, each starting where the one before it ends in the dimensions `along`."""
+    coords = torch.cat([x.pattern.indices for x in pieces], 1)
+    sizes: Shape = pieces[0].pattern.shape
+    for dim in along:
+        size = 0
+        for row, piece in zip(coords[dim].split([x.count for x in pieces]), pieces, strict=True):
+            row += size
+            size += piece.shape[dim]
+        sizes = replaced(sizes, dim, size)
+    return from_coordinates(coords, torch.cat([x.values for x in pieces]), sizes, VALID)
+
+
+@operator("cat", aten=["cat"], mode=["cat", "concat"], stock_first=_is_stocks, title="`cat`")
+def cat(tensors: Sequence[Array], dim: int = 0) -> Parts:
+    """Every element of a dense operand is stored. As in PyTorch, empty vectors are skipped."""
+    kept = [x for x in tensors if x.shape != (0,)] or list(tensors)
+    first = kept[0].shape
+    dim = wrapped(dim, len(first))
+    for x in kept:
+        if not x.shape:
+            raise RuntimeError("zero-dimensional tensors cannot be concatenated")
+        if len(x.shape) != len(first) or replaced(x.shape, dim) != replaced(first, dim):
+            raise RuntimeError(
+                f"Sizes of tensors must match except in dimension {dim}, "
+                f"but got {list(first)} and {list(x.shape)}"
+            )
+    like = _format(tensors)
+    pieces = _alike(kept, dim, tensors)
+    is_kept = pieces[0].dense_dim == like.dense_dim
+    return result_of(_placed(pieces, [dim]), tensors, like if is_kept else None)
+
+
+@operator("stack", aten=["stack"], mode=["stack"], stock_first=_is_stocks, title="`stack`")
+def stack(tensors: Sequence[Array], dim: int = 0) -> Parts:
+    """A new batch dimension keeps a compressed layout. Any other makes it COO."""
+    first = tensors[0].shape
+    dim = wrapped(dim, len(first) + 1)
+    for position, x in enumerate(tensors):
+        if x.shape != first:
+            raise RuntimeError(
+                f"stack expects each tensor to be equal size, but got {list(first)} at entry 0 "
+                f"and {list(x.shape)} at entry {position}"
+            )
+    like = _format(tensors)
+    a = _placed([inserted(x, dim, 0, 1) for x in _alike(tensors, dim - 1)], [dim])
+    is_kept = a.dense_dim == like.dense_dim and dim < sparse_dim(a) - 2
+    return result_of(a, tensors, like if is_kept else None)
+
+
+@operator("block_diag", aten=["block_diag"], mode=["block_diag"], title="`block_diag`")
+def block_diag(*given: Any) -> Parts:
+    tensors = given[0] if isinstance(given[0], Sequence) else given
+    blocks = []
+    for position, x in enumerate(tensors):
+        if x.dim() > 2:
+            raise RuntimeError(
+                "torch.block_diag: Input tensors must have 2 or fewer dimensions. "
+                f"Input {position} has {x.dim()} dimensions"
+            )
+        block = listed(x, x.dim() - 1)
+        while block.dim() < 2:
+            block = inserted(block, 0, 0, 1)
+        blocks.append(block)
+    return result_of(_placed(_alike(blocks, 1), [0, 1]), tensors, _format(tensors))

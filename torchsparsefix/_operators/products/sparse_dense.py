@@ -1,0 +1,142 @@
+"""Sparse times dense, with matrices or batches of them.
+
+With few entries against a large dense side, only the dense rows that they name are copied or cast.
+"""
+
+import math
+
+import torch
+from torch import Tensor
+
+from ..._autograd.fused import block_product, linear
+from ..._layouts.convert import by_rows, convert
+from ..._layouts.elements import elements, transposed
+from ..._layouts.parts import (
+    BLOCKED,
+    BSR,
+    BY_COLUMNS,
+    COO,
+    CSC,
+    HALVES,
+    INT32_MAX,
+    TRANSPOSED,
+    Parts,
+    from_coordinates,
+)
+from ..._primitives import calls, fused
+from ..._primitives.backends import is_gpu
+from ..._primitives.facts import VALID
+from ..._primitives.indexing import unravel
+from ..._primitives.pattern import Pattern
+from ..._torch.state import is_symbolic, is_tracked
+from .batches import Batches
+
+# Entries are few when the dense side has this many rows for each, and more than a small cache.
+_ROWS_PER_ENTRY = 4
+_SMALL_ELEMENTS = 1 << 14
+
+
+def is_few(a: Parts, rows: int, width: int) -> bool:
+    """Whether the entries of `a` leave most of a dense matrix of this size untouched."""
+    if a.pattern.is_owned and is_symbolic():  # which cannot follow the writes of those routes
+        return False
+    return rows * width > _SMALL_ELEMENTS and a.values.numel() * _ROWS_PER_ENTRY < rows
+
+
+def _with_a_column_for_each_entry(a: Parts) -> tuple[Parts, Tensor]:
+    """Also each entry's old column. Repeats stay apart."""
+    a = elements(a, 0)
+    rows, cols = a.pattern.indices.unbind()
+    coords = torch.stack([rows, torch.arange(a.count, device=a.device)])
+    return from_coordinates(coords, a.values, (a.shape[0], a.count), VALID), cols
+
+
+def widened(a: Parts, b: Tensor) -> tuple[Parts, Tensor]:
+    """Half-precision factors as float32 ones with the same product."""
+    if b.dim() <= 2 and a.dim() == 2 and is_few(a, b.shape[0], math.prod(b.shape[1:])):
+        a, cols = _with_a_column_for_each_entry(a)
+        b = calls.gather(b, cols)
+    return a.with_values(a.values.float()), b.float()
+
+
+def sparse_dense(a: Parts, b: Tensor, reduce: str, *, by_columns: bool = False) -> Tensor:
+    """With `by_columns` the result may be column-major, for a caller that will transpose it."""
+    if len(a.shape) == 2 and b.dim() == 2 and a.dense_dim == 0:
+        return _product(a, b, reduce, by_columns)
+    batches = Batches(a.shape, b.shape)
+    if len(a.shape) > 2 or a.dense_dim:
+        a = batches.left(a)
+    b, inner = batches.right_dense(b), len(batches.rows)
+    width = math.prod(b.shape[inner:])
+    if not b.is_contiguous() and not is_tracked(b) and is_few(a, a.shape[1], width):
+        a, cols = _with_a_column_for_each_entry(a)
+        b, inner = b[tuple(unravel(cols, b.shape[:inner]))], 1
+    return batches.result_dense(_product(a, b.flatten(inner).flatten(0, -2), reduce, False))
+
+
+def dense_sparse(a: Tensor, b: Parts, reduce: str) -> Tensor:
+    weight = transposed(b)
+    if reduce == "sum" and (out := tiled_linear(a, weight, None)) is not None:
+        return out
+    return sparse_dense(weight, a.mT, reduce, by_columns=True).mT.contiguous()
+
+
+def tiled_linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Tensor | None:
+    """``x @ weight.T + bias`` in one kernel, if these operands of one dtype are ones it is for."""
+    shape, layout = weight.shape, weight.layout
+    if layout is COO or len(shape) != 2 or weight.dense_dim or not fused.serves(weight.values):
+        return None
+    if x.shape[-1:] != shape[1:] or 0 in shape or not (bias is None or bias.shape == shape[:1]):
+        return None
+    tokens = x.numel() // shape[1]
+    if is_few(weight, max(shape), tokens):
+        return None
+    if layout in BY_COLUMNS:
+        if layout is CSC and (tokens == 1 or not weight.pattern.is_owned):
+            return None  # `_spmm` has a cheaper transposition than a conversion
+        weight = convert(weight, weight.format._replace(layout=TRANSPOSED[layout]))
+    return linear(weight.pattern, weight.values, x, bias)
+
+
+def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
+    if reduce != "sum":
+        return _reduced(by_rows(a), b, reduce)
+    if a.layout in BLOCKED:
+        if not is_few(a, max(a.shape), b.shape[1]):
+            a = a if a.layout is BSR else convert(a, a.format._replace(layout=BSR))
+            if fused.serves(b):
+                return block_product(a.pattern, a.values, b)
+            return _stacked_product(a.validated(), b)
+        a = elements(a)
+    if by_columns and is_few(a, a.shape[0], b.shape[1]) and not is_gpu(b):
+        return calls.spmm_by_columns(a.pattern, a.values, b, transpose=a.layout is CSC)
+    return calls.spmm(a.pattern, a.values, b, transpose=a.layout is CSC)
+
+
+def _stacked_product(a: Parts, b: Tensor) -> Tensor:
+    """Row r of every block makes one CSR matrix; those matrices are stacked and multiplied."""
+    pointers, indices, (height, width) = a.pattern.pointers, a.pattern.indices, a.block
+    assert pointers is not None
+    (rows, cols), lines = a.shape, a.pattern.shape[0]
+    dtype = torch.int32 if max(a.values.numel(), cols) <= INT32_MAX else torch.int64
+    steps = torch.arange(max(height + 1, width), dtype=dtype, device=b.device)
+    columns = (indices.to(dtype)[:, None] * width + steps[:width]).flatten()
+    starts = steps[: height + 1, None] * columns.shape[0]
+    stacked = torch.cat([(starts[:-1] + pointers[:-1].to(dtype) * width).flatten(), starts[-1]])
+    pattern = Pattern(stacked, columns.repeat(height), (rows, cols), a.order_facts)
+    out = calls.spmm(pattern, a.values.transpose(0, 1).flatten(), b)
+    return out.view(height, lines, b.shape[1]).transpose(0, 1).reshape(rows, b.shape[1])
+
+
+def _reduced(a: Parts, b: Tensor, reduce: str) -> Tensor:
+    if reduce != "mean":
+        if b.is_complex():
+            raise RuntimeError(f"reduce='{reduce}' needs an order, which {b.dtype} does not have")
+        return calls.spmm_extreme(a.pattern, a.values, b, minimum=reduce == "amin")
+    if not (b.is_floating_point() or b.is_complex()):
+        raise RuntimeError(f"reduce='mean' needs a floating-point or complex dtype, not {b.dtype}")
+    assert a.pattern.pointers is not None
+    dtype, counts = b.dtype, a.pattern.pointers.diff().clamp_min_(1).unsqueeze(1)
+    if dtype in HALVES:
+        a, b = widened(a, b)
+    return calls.spmm(a.pattern, a.values, b).div_(counts).to(dtype)

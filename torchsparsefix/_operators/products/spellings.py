@@ -1,0 +1,196 @@
+"""The spellings of the product. Each applies its own shape rule, and calls ``matmul.py``."""
+
+from typing import Any
+
+import torch
+
+from ..._autograd.dense import warn_of_dense_gradient
+from ..._dispatch.destinations import Destination
+from ..._dispatch.promotion import Array, Number, always, off_the_cpu, shared
+from ..._dispatch.record import AUTOGRAD_KEYS, SPARSE_KEYS, declare, operator
+from ..._layouts.elements import transposed
+from ..._layouts.parts import COO, Parts
+from ..._primitives import whole_calls
+from .. import short_paths
+from .matmul import addmm, addmm_into, matmul
+from .sparse_dense import tiled_linear
+
+_PRODUCT: dict[str, Any] = {"promotion": shared, "autocast": always, "sorts": True}
+_BY_STOCKS_FORMULA = _PRODUCT | {"advice": warn_of_dense_gradient}
+_WITH_A_VECTOR = _BY_STOCKS_FORMULA | {"autocast": off_the_cpu}
+_OURS_TO_DIFFERENTIATE = _PRODUCT | {"keys": AUTOGRAD_KEYS + SPARSE_KEYS}
+
+
+def _require_dims(name: str, a: Array, b: Array, dims: tuple[int, int]) -> None:
+    """The stricter rules of `mm`, `mv` and `bmm`, which do not broadcast."""
+    if (a.dim(), b.dim()) != dims or (dims[0] == 3 and a.shape[0] != b.shape[0]):
+        raise RuntimeError(
+            f"{name} multiplies a {dims[0]}-D tensor by a {dims[1]}-D one"
+            f"{' of the same batch size' * (dims[0] == 3)}, "
+            f"but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
+        )
+
+
+def _mm_into(out: Destination, a: Array, b: Array, dtype: torch.dtype) -> bool:
+    return addmm_into(out.tensor, None, a, b, 0, 1)
+
+
+def _addmm_into(
+    out: Destination, c: Array, a: Array, b: Array, *, beta: Number = 1, alpha: Number = 1, **_: Any
+) -> bool:
+    return addmm_into(out.tensor, c, a, b, beta, alpha)
+
+
+@operator(
+    "mm",
+    aten=["mm"],
+    out=["mm.out"],
+    short={"mm": whole_calls.mm, "mm.out": short_paths.mm_out},
+    mode=["mm", "spmm"],
+    into=_mm_into,
+    title="`mm`",
+    **_BY_STOCKS_FORMULA,
+)
+def mm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
+    _require_dims("mm", input, mat2, (2, 2))
+    return matmul(input, mat2)
+
+
+declare("sparse_sparse_matmul", mm, aten=["_sparse_sparse_matmul"], promotion=shared)
+
+
+@operator(
+    "mv",
+    aten=["mv"],
+    out=["mv.out"],
+    short={"mv": whole_calls.mv},
+    mode=["mv"],
+    title="`mv`",
+    **_WITH_A_VECTOR,
+)
+def mv(input: Array, vec: Array, *, dtype: torch.dtype) -> Array:
+    _require_dims("mv", input, vec, (2, 1))
+    return matmul(input, vec)
+
+
+@operator(
+    "bmm",
+    aten=["bmm"],
+    out=["bmm.out"],
+    short={"bmm": whole_calls.bmm},
+    mode=["bmm"],
+    title="`bmm`",
+    **_BY_STOCKS_FORMULA,
+)
+def bmm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
+    _require_dims("bmm", input, mat2, (3, 3))
+    return matmul(input, mat2)
+
+
+@operator(
+    "addmm",
+    aten=["addmm"],
+    in_place=["addmm_"],
+    out=["addmm.out"],
+    short={"addmm": short_paths.addmm, "addmm_": short_paths.addmm_},
+    mode=["addmm"],
+    into=_addmm_into,
+    title="`addmm`",
+    **_BY_STOCKS_FORMULA,
+)
+def added_mm(
+    input: Array,
+    mat1: Array,
+    mat2: Array,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    dtype: torch.dtype,
+) -> Array:
+    _require_dims("addmm", mat1, mat2, (2, 2))
+    return addmm(input, mat1, mat2, beta, alpha)
+
+
+declare(
+    "sparse_addmm",
+    added_mm,
+    aten=["_sparse_addmm"],
+    short={"_sparse_addmm": short_paths.addmm},
+    unsaved=(0, 2),
+    title="`torch.sparse.addmm`",
+    **_OURS_TO_DIFFERENTIATE,
+)
+
+
+@operator(
+    "addmv",
+    aten=["addmv"],
+    in_place=["addmv_"],
+    out=["addmv.out"],
+    mode=["addmv"],
+    title="`addmv`",
+    **_WITH_A_VECTOR,
+)
+def added_mv(
+    input: Array, mat: Array, vec: Array, *, beta: Number = 1, alpha: Number = 1, dtype: torch.dtype
+) -> Array:
+    _require_dims("addmv", mat, vec, (2, 1))
+    return addmm(input, mat, vec, beta, alpha)
+
+
+def _is_lowered_by_stock(a: Array, b: Array, reduce: str | None = None) -> bool:
+    return reduce is None and not (a.layout is COO and b.layout is COO)
+
+
+_REDUCED = 'bool and integers for "mean"; complex for "amax" and "amin"'
+
+
+@operator(
+    "sparse_mm",
+    aten=["_sparse_mm", "_sparse_mm.reduce"],
+    short={"_sparse_mm": whole_calls.mm, "_sparse_mm.reduce": short_paths.reduced_mm},
+    unsaved=(1,),
+    title="`torch.sparse.mm`, with `reduce`",
+    refuses=_REDUCED,
+    **_OURS_TO_DIFFERENTIATE | {"autocast": _is_lowered_by_stock},
+)
+def sparse_mm(a: Array, b: Array, reduce: str = "sum", *, dtype: torch.dtype) -> Array:
+    _require_dims("torch.sparse.mm", a, b, (2, 2))
+    return matmul(a, b, reduce, keep_csc=True)
+
+
+@operator(
+    "spmm",
+    schemas=['spmm(Tensor a, Tensor b, str reduce="sum")'],
+    title="`ops.spmm`",
+    refuses=_REDUCED,
+    **_PRODUCT | {"autocast": lambda a, b, reduce="sum": reduce == "sum"},
+)
+def spmm(a: Array, b: Array, reduce: str = "sum", *, dtype: torch.dtype) -> Array:
+    return matmul(a, b, reduce)
+
+
+@operator(
+    "matmul", mode=["matmul", "__matmul__"], title="`matmul` and `@`, with batches", **_PRODUCT
+)
+def broadcast_matmul(input: Array, other: Array, *, dtype: torch.dtype) -> Array:
+    return matmul(input, other)
+
+
+@operator("reflected_matmul", mode=["__rmatmul__"], **_PRODUCT)
+def reflected_matmul(input: Array, other: Array, *, dtype: torch.dtype) -> Array:
+    return matmul(other, input)
+
+
+@operator("linear", mode=["linear"], title="`F.linear`, with batches", **_PRODUCT)
+def linear(input: Array, weight: Array, bias: Array | None = None, *, dtype: torch.dtype) -> Array:
+    if weight.dim() not in (1, 2):
+        raise RuntimeError(f"linear needs a 1-D or 2-D weight, not {tuple(weight.shape)}")
+    is_tiled = isinstance(weight, Parts) and not (
+        isinstance(input, Parts) or isinstance(bias, Parts)
+    )
+    if is_tiled and (out := tiled_linear(input, weight, bias)) is not None:  # type: ignore[arg-type]
+        return out
+    if weight.dim() == 2:
+        weight = transposed(weight) if isinstance(weight, Parts) else weight.mT
+    return matmul(input, weight) if bias is None else addmm(bias, input, weight, 1, 1)
