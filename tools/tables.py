@@ -7,7 +7,7 @@ from pathlib import Path
 
 from torchsparsefix import ops
 from torchsparsefix._dispatch.record import OPERATORS
-from torchsparsefix._dispatch.routes import ROUTES
+from torchsparsefix._stock.table import ROWS
 
 _MARK = "<!-- python -m tools.tables writes this table -->\n\n"
 
@@ -57,7 +57,8 @@ def routes() -> str:
             f"ours, since {x.ours_first}" if x.ours_first else "stock",
             x.source,
         )
-        for x in ROUTES
+        for x in ROWS
+        if x.gpu_only
     ]
     return _table(("Calls", "Route", "Stock's source"), rows)
 

@@ -6,8 +6,8 @@ import pytest
 import torch
 
 from torchsparsefix._dispatch.record import OPERATORS
-from torchsparsefix._dispatch.routes import ROUTES
 from torchsparsefix._primitives import backends
+from torchsparsefix._stock.table import ROWS
 
 from ..operators.grid import assert_values, grid
 from ..support.profiling import primitives_run_by
@@ -30,7 +30,7 @@ def with_the_library():
 
 
 def test_every_route_is_for_declared_operators():
-    assert {name for route in ROUTES for name in route.operators.split()} <= {*OPERATORS, "unary"}
+    assert {name for route in ROWS for name in route.operators.split()} <= {*OPERATORS, "unary"}
 
 
 @pytest.mark.filterwarnings("error:torchsparsefix runs without")

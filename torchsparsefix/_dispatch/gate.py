@@ -4,6 +4,7 @@ It finds the sparse operands, declines what is better left to stock, applies aut
 whether autograd records, and names a bad argument after a failure. Nothing below asks again.
 """
 
+import copy
 import enum
 import threading
 from collections.abc import Callable, Iterable, Sequence
@@ -19,6 +20,8 @@ from .._layouts.parts import COO, SPARSE, Parts, Unsupported
 from .._layouts.tensors import take_apart, with_own_pattern
 from .._primitives import calls
 from .._primitives.backends import is_gpu, prefers_stock
+from .._stock import formulas
+from .._stock.table import rows_of
 from .._torch import state
 from .destinations import Destination
 from .promotion import Array, autocast_dtype, shared
@@ -116,9 +119,32 @@ class Gate:
         self.advice = operator.advice if is_override and is_own else None
         self.left_to_stock = operator.left_to_stock if is_override and is_own else None
         self.routes = routes_of(operator.family or operator.name) if is_override else []
+        self.stock_tests = [
+            row.serves
+            for name in {operator.name, operator.family}
+            for row in rows_of(name)
+            if is_own and not row.gpu_only and (is_override or (row.in_mode and self.declines))
+        ]
+        self.variants: dict[str, Gate] = {}
+        for running, variant in operator.in_formulas.items() if is_override and is_own else ():
+            gate = copy.copy(self)
+            gate.function, gate.variants, gate.stock_tests, gate.routes = variant, {}, [], []
+            gate.left_to_stock = None
+            self.variants |= dict.fromkeys(running, gate)
+
+    def stock_serves(self, args: Arguments, options: Options) -> bool:
+        """Return True if a row of the table leaves this call to stock on every device."""
+        options = {**options, "out": args[0] if self.writes == "self" else options.get("out")}
+        return any(test(*args, **options) for test in self.stock_tests)
 
     def enter(self, stock: Callable[..., Any], args: Arguments, options: Options) -> Any:
         """Runs the call. `stock` takes the same arguments, and runs what we decline."""
+        if self.variants and (variant := self.variants.get(formulas.running())):
+            return variant.enter(stock, args, options)
+        if self.stock_tests and self.stock_serves(args, options):
+            if self.advice:
+                self.advice(*args, **options)
+            return stock(*args, **options)
         if self.advice:
             self.advice(*args, **options)
         if self.left_to_stock:
@@ -174,7 +200,7 @@ class Gate:
     ) -> bool:
         """Whether a call on a GPU keeps stock's route. A checked one must be canonical for it."""
         device = sparse[0].get_device()
-        routes = [route for route in self.routes if prefers_stock(device, route.is_ours_first)]
+        routes = [route for route in self.routes if prefers_stock(device, bool(route.ours_first))]
         options = options | {"out": args[0] if self.writes == "self" else options.get("out")}
         if not any(route.serves(*args, **options) for route in routes):
             return False

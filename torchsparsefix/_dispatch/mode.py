@@ -87,7 +87,7 @@ def _enter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return func(*args, **kwargs)
     enter: views.Enter = gate.enter
     if gate.operator.stock_first or gate.operator.view:
-        enter = views.sharing_with_stock(gate.operator, enter)
+        enter = views.sharing_with_stock(gate)
     return enter(lambda *_, **__: func(*args, **kwargs), bound.args, bound.kwargs)
 
 

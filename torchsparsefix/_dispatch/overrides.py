@@ -7,6 +7,7 @@ from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from .._primitives.backends import switches
+from .._stock import formulas
 from .._torch.library import Library, Stock, in_place_operators, parameters
 from .._torch.state import hide_from_compiler, is_ordinary, without_autograd
 from . import views
@@ -55,7 +56,7 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
     enter: views.Enter = gate.enter
     operator, boxed = gate.operator, stock.boxed
     if gate.function is operator.function and (operator.stock_first or operator.view):
-        enter = views.sharing_with_stock(operator, enter)
+        enter = views.sharing_with_stock(gate)
         enter = views.outside_inference_mode(enter) if operator.view else enter
 
     @hide_from_compiler
@@ -79,11 +80,11 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
 
 def _kernel_with_short_path(gate: Gate, short: Function, stock: Stock) -> Function:
     """A short path that fails leaves it to the gate to say why."""
-    general, advice = _kernel(gate, stock), gate.advice
+    general, advice, variants = _kernel(gate, stock), gate.advice, gate.variants
 
     @hide_from_compiler
     def below_autograd(*args: Any, **options: Any) -> Any:
-        if switches.are_short_paths_open:
+        if switches.are_short_paths_open and not (variants and formulas.running() in variants):
             try:
                 if (result := short(*args, **options)) is not None:
                     if advice:

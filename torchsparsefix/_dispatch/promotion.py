@@ -6,14 +6,11 @@ import torch
 from torch import Tensor
 
 from .._layouts.parts import DTYPES, Parts, Unsupported
+from .._layouts.parts import is_inexact as is_inexact
 
 Number = bool | int | float | complex
 Array = Parts | Tensor
 Operand = Parts | Tensor | Number
-
-
-def is_inexact(dtype: torch.dtype) -> bool:
-    return dtype.is_floating_point or dtype.is_complex
 
 
 def shape_of(operand: Operand) -> tuple[int, ...]:

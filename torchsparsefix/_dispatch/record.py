@@ -1,6 +1,6 @@
 """The record that declares an operator once. Every spelling of it is made from the registry."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any, TypeVar
 
@@ -42,6 +42,9 @@ class Operator:
     short: Mapping[str, Function] = field(default_factory=dict)
     # By ATen name: the kernels that PyTorch's derivative formula for this operator needs.
     gradient: Mapping[str, Function] = field(default_factory=dict)
+
+    # By a set from `_stock.formulas`: serves in place of `function` inside those formulas.
+    in_formulas: Mapping[Collection[str], Function] = field(default_factory=dict)
 
     # Gives the result's dtype from the operands, or refuses them. `function` gets it as `dtype`.
     promotion: Callable[..., torch.dtype] | None = None

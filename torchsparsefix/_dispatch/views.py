@@ -15,8 +15,8 @@ from torch import Tensor
 from .._layouts.parts import COO, SPARSE
 from .._torch.arrays import coo_values
 from .._torch.state import dispatches_in_python, is_symbolic, running_node, without_autograd
-from .gate import DEVICE_ERRORS
-from .record import Function, Operator
+from .gate import DEVICE_ERRORS, Gate
+from .record import Function
 
 # enter(stock, arguments, options), as `Gate.enter`.
 Enter = Callable[[Function, Sequence[Any], dict[str, Any]], Any]
@@ -60,12 +60,12 @@ def require_writable(tensor: Any) -> None:
         )
 
 
-def sharing_with_stock(operator: Operator, enter: Enter) -> Enter:
+def sharing_with_stock(gate: Gate) -> Enter:
     """`enter`, after the record's `stock_first`, and with its `view` results remembered."""
-    stock_first, view = operator.stock_first, operator.view
+    stock_first, view, enter = gate.operator.stock_first, gate.operator.view, gate.enter
 
     def serve(stock: Function, args: Sequence[Any], options: dict[str, Any]) -> Any:
-        if stock_first and stock_first(*args, **options):
+        if (stock_first and stock_first(*args, **options)) or gate.stock_serves(args, options):
             try:
                 result = stock(*args, **options)
             except DEVICE_ERRORS:

@@ -156,5 +156,9 @@ def from_coordinates(coords: Tensor, values: Tensor, sparse_shape: Shape, facts:
     return Parts(COO, shape, Pattern(None, coords, sparse_shape, facts), values)
 
 
+def is_inexact(dtype: torch.dtype) -> bool:
+    return dtype.is_floating_point or dtype.is_complex
+
+
 def is_sparse(value: object) -> TypeGuard[Tensor]:
     return isinstance(value, Tensor) and value.layout in SPARSE

@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._dispatch.routes import ROUTES
 from .._primitives import backends
+from .._stock.table import ROWS
 from .._version import __version__
 from .case import Group
 from .isolation import Outcome
@@ -26,10 +26,11 @@ def _environment(device: str) -> Report:
     )
     fault = backends.gpu_fault(index) if kind == "cuda" else backends.cuda_absence()
     is_native = cpu != "reference" if kind == "cpu" else fault is None
-    routes = {route.calls: "ours" for route in ROUTES}
+    rows = [row for row in ROWS if row.gpu_only]
+    routes = {row.calls: "ours" for row in rows}
     if kind == "cuda":
         routes |= {
-            x.calls: "stock" for x in ROUTES if backends.prefers_stock(index, x.is_ours_first)
+            x.calls: "stock" for x in rows if backends.prefers_stock(index, bool(x.ours_first))
         }
     return {
         "torchsparsefix": __version__,

@@ -1,0 +1,1 @@
+"""The conversions that stock serves on every device."""

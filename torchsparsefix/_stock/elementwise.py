@@ -1,0 +1,1 @@
+"""The elementwise calls that stock serves on every device."""

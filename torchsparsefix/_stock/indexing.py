@@ -1,0 +1,1 @@
+"""The indexing, joining and shape calls that stock serves on every device."""

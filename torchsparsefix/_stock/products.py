@@ -1,0 +1,1 @@
+"""The products that stock serves on every device."""

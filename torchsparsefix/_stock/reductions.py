@@ -1,0 +1,1 @@
+"""The reductions that stock serves on every device."""

@@ -1,0 +1,49 @@
+"""The table of the calls that keep stock's kernel, because stock gets them right.
+
+A row's test must be exact: stock is right for those arguments and does not refuse them, unless we
+would refuse them too. The gate never tries stock to find out.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+Test = Callable[..., bool]
+T = TypeVar("T", bound=Test)
+
+
+class Row(NamedTuple):
+    """Some calls of some operators that stock serves."""
+
+    operators: str  # the names of their records, or their `family`
+    serves: Test  # takes the call's arguments, and `out`: its destination or None
+    calls: str  # describes them, for the manual
+    source: str = ""  # PyTorch's files under aten/src/ATen/native/sparse that show it
+    gpu_only: bool = False  # until our kernels are measured to be faster there
+    in_mode: bool = False  # whether it holds in `sparse_mode()` too, and not in overrides alone
+    ours_first: str = ""  # why our CUDA library goes first where there is one
+
+
+ROWS: list[Row] = []
+
+
+def serves(
+    operators: str,
+    calls: str,
+    source: str = "",
+    *,
+    gpu_only: bool = False,
+    in_mode: bool = False,
+    ours_first: str = "",
+) -> Callable[[T], T]:
+    """Add a row that has the decorated function as its test. The arguments are `Row`'s fields."""
+
+    def add(test: T) -> T:
+        ROWS.append(Row(operators, test, calls, source, gpu_only, in_mode, ours_first))
+        return test
+
+    return add
+
+
+def rows_of(operator: str) -> list[Row]:
+    """Return the rows for a record's name or family."""
+    return [row for row in ROWS if operator in row.operators.split()]
