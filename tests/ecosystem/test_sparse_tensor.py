@@ -2,6 +2,7 @@
 
 import copy
 import pickle
+from pathlib import Path
 
 import pytest
 import torch
@@ -159,3 +160,40 @@ def test_bad_input_is_named(a):
     ):
         with pytest.raises(error, match=message):
             call()
+
+
+def test_autocast_lowers_neither_degrees_nor_products():
+    a = SparseTensor(row=torch.zeros(257, dtype=torch.long), col=torch.arange(257))
+    with torch.autocast("cpu", torch.bfloat16):
+        found = [a.sum(1), a.t().sum(0), a.fill_value(257.0).mean(1), a @ torch.ones(257)]
+    assert_close(found, [tensor([257.0])] * 4, rtol=0, atol=0)
+
+
+def test_is_sorted_keeps_the_order_within_rows():
+    index, value = tensor([[0, 0, 1], [1, 0, 1]]), tensor([10.0, 20.0, 30.0])
+    for bare in (
+        SparseTensor(row=index[0], col=index[1], is_sorted=True),
+        SparseTensor(rowptr=tensor([0, 2, 3]), col=index[1], is_sorted=True),
+        SparseTensor.from_edge_index(index, is_sorted=True),
+    ):
+        a = copy.deepcopy(bare).set_value(value, layout="coo")
+        assert lists(a.coo()) == [*index.tolist(), value.tolist()]
+        for dense in (a.to_dense(), a @ torch.eye(2), a.t().to_dense().T):
+            assert dense.tolist() == [[20, 10], [0, 30]]
+    with pytest.warns(UserWarning, match="is_sorted=True, but 'row' decreases"):
+        a = SparseTensor.from_edge_index(index.flip(0), value, is_sorted=True)
+    assert a.to_dense().tolist() == [[20, 0], [10, 30]]
+
+
+def test_files_load_with_default_safety_and_are_checked(a, tmp_path):
+    torch.save(a, tmp_path / "a.pt")
+    assert torch.load(tmp_path / "a.pt") == a
+    assert torch.load(Path(__file__).parent / "saved/sparse_tensor.pt") == [a, a.set_value(None)]
+
+    class Damaged:
+        def __reduce__(self):
+            return SparseTensor, (None, tensor([0, 1]), tensor([7]), None, (1, 2), True, True)
+
+    torch.save(Damaged(), tmp_path / "damaged.pt")
+    with pytest.raises(RuntimeError, match="is 7, out of bounds for size 2"):
+        torch.load(tmp_path / "damaged.pt")

@@ -1,5 +1,6 @@
 """The arguments of `SparseTensor` as a pattern sorted by rows, with repeated entries kept apart."""
 
+import warnings
 from typing import Any
 
 import torch
@@ -32,7 +33,7 @@ def _size(given: int | None, index: Tensor) -> int:
 
 
 def sorted_pattern(
-    row: Tensor | None, rowptr: Tensor | None, col: Tensor | None, sizes: Sizes
+    row: Tensor | None, rowptr: Tensor | None, col: Tensor | None, sizes: Sizes, is_sorted: bool
 ) -> tuple[Prepared, Tensor | None]:
     """The checked pattern, and the order that sorts the entries unless they are sorted already."""
     if col is None or (row is None and rowptr is None):
@@ -54,7 +55,10 @@ def sorted_pattern(
         "row, col", torch.stack([row.long(), col]), None, _size(rows, row), cols
     )
     coords, order = given.indices, None
-    if not calls.is_canonical(given):
+    if is_sorted and bool((coords[0].diff() < 0).any()):
+        warnings.warn("is_sorted=True, but 'row' decreases; the entries get sorted", stacklevel=3)
+        is_sorted = False
+    if not is_sorted and not calls.is_canonical(given):
         order = calls.sort(given)[1]
         if torch.equal(order, torch.arange(len(order), device=order.device)):
             order = None

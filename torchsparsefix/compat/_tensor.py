@@ -41,7 +41,7 @@ class SparseTensor:
         is_sorted: bool = False,
         trust_data: bool = False,
     ) -> None:
-        self._pattern, order = sorted_pattern(row, rowptr, col, sparse_sizes)
+        self._pattern, order = sorted_pattern(row, rowptr, col, sparse_sizes, is_sorted)
         require_values(value, self.nnz(), self.device())
         self._value = value if value is None or order is None else calls.gather(value, order)
 
@@ -56,7 +56,7 @@ class SparseTensor:
     ) -> "SparseTensor":
         if edge_index.dim() != 2 or len(edge_index) != 2:
             raise RuntimeError(f"edge_index must be 2 x entries, not {tuple(edge_index.shape)}")
-        return cls(edge_index[0], None, edge_index[1], edge_attr, sparse_sizes)
+        return cls(edge_index[0], None, edge_index[1], edge_attr, sparse_sizes, is_sorted)
 
     @classmethod
     def from_dense(cls, mat: Tensor, has_value: bool = True) -> "SparseTensor":
@@ -232,7 +232,8 @@ class SparseTensor:
             return value.new_ones(self.size(1 - dim % 2))
         a: Tensor = self._pattern.with_values(value)
         a = a if dim % 2 else a.t()
-        return ops.spmm(a, value.new_ones(a.shape[1]), reduce)
+        with torch.autocast("cuda" if value.is_cuda else "cpu", enabled=False):
+            return ops.spmm(a, value.new_ones(a.shape[1]), reduce)
 
     def sum(self, dim: int | None = None) -> Tensor:
         return self._reduced(dim, "sum")
@@ -301,7 +302,7 @@ class SparseTensor:
         return all(a is b if a is None or b is None else torch.equal(a, b) for a, b in pairs)
 
     def __reduce__(self) -> Any:
-        return SparseTensor, (None, *self.csr(), self.sparse_sizes())
+        return SparseTensor, (None, *self.csr(), self.sparse_sizes(), True)
 
     def __repr__(self) -> str:
         dtype = "no values" if self._value is None else f"dtype={self._value.dtype}"
@@ -310,6 +311,7 @@ class SparseTensor:
 
 # Pickles name the class by its public path.
 SparseTensor.__module__ = "torchsparsefix.compat"
+torch.serialization.add_safe_globals([SparseTensor])
 
 
 def _enclosing(a: SparseTensor, b: SparseTensor) -> tuple[int, int]:
@@ -358,4 +360,5 @@ def matmul(src: SparseTensor, other: Tensor | SparseTensor, reduce: str = "sum")
     if not isinstance(other, Tensor) or is_sparse(other):
         raise TypeError("argument 'other' must be a dense tensor or a SparseTensor")
     value = src._values_or_ones(other.dtype).to(other.dtype)
-    return ops.spmm(src._pattern.with_values(value), other, reduce)
+    with torch.autocast("cuda" if value.is_cuda else "cpu", enabled=False):
+        return ops.spmm(src._pattern.with_values(value), other, reduce)
