@@ -2,21 +2,23 @@
 
 | Module | Serves |
 |---|---|
-| `primitives`, `formulas` | A primitive on tracked values, which saves what its formulas name |
-| `transforms` | A primitive under `torch.func`: the same formulas, with tangents and batches |
-| `owned` | Products with a prepared matrix, whose backward pass uses its kept transposition |
-| `fused` | The CPU's fused kernels: a linear layer, a product of blocks, softmax and attention |
+| `node` | The one autograd node. It runs a `Rule`, a forward and a backward function. |
+| `saving` | What a rule saves, and keeping index arrays from saved-tensor hooks |
+| `products` | The rule of every product: SpMM, SDDMM, a vector, blocks and a linear layer |
+| `primitives`, `formulas` | The rule of any other primitive, which saves what its formulas name |
+| `fused` | The rules of the CPU's softmax and attention kernels |
 | `tensors` | The step from a sparse tensor to its values and back, at both ends of an operator |
 | `stock_calls` | Constructors and conversions, which PyTorch runs and we differentiate |
 | `dense` | Dense results that get a sparse gradient; the warning of a huge dense one |
 | `expanded` | A huge expanded factor, whose gradient is summed without being formed |
 | `leaves` | CSC, BSR and BSC leaves, whose gradient PyTorch cannot store |
+| `transforms` | A primitive under `torch.func`, which needs tangents and batching rules too |
 
 Any other call is differentiated by PyTorch's own formulas, which run on our kernels.
 """
 
-from . import formulas, owned, primitives, transforms
+from . import formulas, primitives, products, transforms
 
-primitives.register(formulas.FORMULAS)
-transforms.register(formulas.FORMULAS)
-owned.register()
+primitives.register(formulas.FORMULAS, products.RECORDERS)
+transforms.register()
+products.register()

@@ -15,6 +15,7 @@ from torch import Tensor
 from .._primitives import calls
 from .._primitives.indexing import coordinates, expand, ravel
 from .._primitives.pattern import Pattern
+from .products import Gradients, sddmm_gradients, spmm_gradients
 
 F = TypeVar("F", bound=Callable[..., Any])
 
@@ -37,7 +38,7 @@ def _formula(primitive: str, *arguments: str, **when: bool) -> Callable[[F], F]:
 
 
 def _sum_into(slots: Tensor, terms: Tensor, count: int) -> Tensor:
-    """The adjoint of a gather. Slot -1 is dropped."""
+    """Add each term into its slot, which is the gradient of a gather. Slot -1 is dropped."""
     return calls.to_dense(Pattern(None, (slots.long() + 1)[None], (count + 1,)), terms)[1:]
 
 
@@ -91,22 +92,19 @@ def _scattered(grad: Tensor, pattern: Pattern, values_shape: torch.Size) -> Tens
     return calls.gather(flat, ravel(coords, pattern.shape))
 
 
-@_formula("_spmm", "values")
-def _matrix(grad: Tensor, pattern: Pattern, dense: Tensor, transpose: bool) -> Tensor:
-    x, y = (dense.conj(), grad) if transpose else (grad, dense.conj())
-    return calls.sddmm(pattern, x, y)
-
-
-@_formula("_spmm", "dense")
-def _dense(grad: Tensor, pattern: Pattern, values: Tensor, transpose: bool) -> Tensor:
-    return calls.spmm(pattern, values.conj(), grad, transpose=not transpose)
+@_formula("_spmm", "values", "dense")
+def _factors(
+    grad: Tensor, wanted: set[str], pattern: Pattern, values: Tensor, dense: Tensor, transpose: bool
+) -> Gradients:
+    needed = values if "dense" in wanted else None, dense if "values" in wanted else None
+    return spmm_gradients(transpose, grad, pattern, *needed)
 
 
 @_formula("_spmm_extreme", "values", "dense")
 def _winners(
     grad: Tensor, wanted: set[str], pattern: Pattern, values: Tensor, dense: Tensor, minimum: bool
-) -> tuple[Tensor | None, Tensor | None]:
-    """The whole gradient goes to the first winning entry, as in stock PyTorch."""
+) -> Gradients:
+    """Give all of the gradient to the first winning entry, as stock does."""
     if pattern.count == 0:
         return torch.zeros_like(values), torch.zeros_like(dense)
     operands = pattern, values.detach(), dense.detach()
@@ -126,14 +124,11 @@ def _winners(
     return to_values, to_dense
 
 
-@_formula("_sddmm", "x")
-def _rows(grad: Tensor, pattern: Pattern, y: Tensor) -> Tensor:
-    return calls.spmm(pattern, grad, y.conj())
-
-
-@_formula("_sddmm", "y")
-def _columns(grad: Tensor, pattern: Pattern, x: Tensor) -> Tensor:
-    return calls.spmm(pattern, grad, x.conj(), transpose=True)
+@_formula("_sddmm", "x", "y")
+def _sides(grad: Tensor, wanted: set[str], pattern: Pattern, x: Tensor, y: Tensor) -> Gradients:
+    return sddmm_gradients(
+        grad, pattern, x if "y" in wanted else None, y if "x" in wanted else None
+    )
 
 
 def _dot(pattern: Pattern, a: tuple[Pattern, Tensor], b: tuple[Pattern, Tensor]) -> Tensor:

@@ -1,4 +1,4 @@
-"""Lets `.backward()` store the gradient of a CSC, BSR or BSC leaf, which PyTorch cannot do."""
+"""Storing the gradient of a CSC, BSR or BSC leaf in `.backward()`, which PyTorch cannot do."""
 
 from collections.abc import Callable
 from typing import Any
@@ -14,7 +14,7 @@ _SEARCH_DEPTH = 8
 
 
 def let_leaf_accumulate(node: Any, add: Callable[[Tensor, Tensor], Tensor]) -> None:
-    """If the graph behind `node` starts at such a leaf, takes over its accumulation."""
+    """Take over the accumulation of such a leaf, if the graph behind `node` starts at one."""
     for _ in range(_SEARCH_DEPTH):
         inputs = [earlier for earlier, _ in node.next_functions if earlier is not None]
         if len(inputs) != 1:

@@ -1,38 +1,111 @@
-"""Saving tensors and patterns for a backward pass."""
+"""Saving tensors and patterns for a backward pass, out of the reach of saved-tensor hooks."""
 
 import contextlib
-from typing import Any
+from collections.abc import Callable, Iterator
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from .._layouts.parts import Parts, is_inexact
 from .._primitives.backends import is_gpu
 from .._primitives.facts import CANONICAL, FLAGGED
-from .._torch.state import without_autograd
+from .._primitives.pattern import Pattern
+from .._torch.autograd import is_checkpoints, saved_hooks, version_of, without_checkpoint_cache
 
-_NOTHING = contextlib.nullcontext()
+
+def _savable(x: Any) -> Any:
+    return x.clone() if x is not None and x.is_inference() else x
+
+
+def savable(parts: Parts) -> Parts:
+    """Copy those arrays of `parts` that were made in inference mode, which autograd cannot save."""
+    p, values = parts.pattern, _savable(parts.values)
+    pointers, indices = _savable(p.pointers), _savable(p.indices)
+    if pointers is not p.pointers or indices is not p.indices:
+        p = Pattern(pointers, indices, p.shape, p.facts)
+    elif values is parts.values:
+        return parts
+    return Parts(parts.layout, parts.shape, p, values, parts.source)
 
 
 def save(ctx: Any, *tensors: Tensor | None) -> None:
-    """As `save_for_backward`, and no gradient in gives none out.
+    """Save tensors for the backward pass, copying those that were made in inference mode."""
+    ctx.save_for_backward(*map(_savable, tensors))
 
-    A sparse tensor may be built on arrays from inference mode, which have to be copied.
-    """
-    ctx.save_for_backward(
-        *[x.clone() if x is not None and x.is_inference() else x for x in tensors]
-    )
-    ctx.set_materialize_grads(False)
+
+def save_with_pattern(ctx: Any, p: Pattern, *tensors: Tensor | None) -> None:
+    """Save a pattern and some tensors. A prepared matrix's pattern never changes, and is kept."""
+    if p.is_owned:
+        ctx.pattern = p
+        save(ctx, *tensors)
+    else:
+        ctx.pattern, ctx.grid, ctx.facts = None, p.shape, lasting(p.facts, p.indices)
+        save(ctx, p.pointers, p.indices, *tensors)
+
+
+def saved_with_pattern(ctx: Any) -> tuple[Any, ...]:
+    """Return what `save_with_pattern` was given."""
+    if ctx.pattern is not None:
+        return ctx.pattern, *ctx.saved_tensors
+    pointers, indices, *tensors = ctx.saved_tensors
+    return Pattern(pointers, indices, ctx.grid, ctx.facts), *tensors
 
 
 def lasting(facts: int, indices: Tensor) -> int:
-    """The facts to rely on in backward, by when NumPy may have written to the indices unseen.
+    """Return the facts that still hold in backward, after NumPy may have written to the indices.
 
-    The CPU looks again. A GPU would have to wait, so it keeps a claim that its kernels assert.
+    The CPU checks again. A GPU would have to wait, so it keeps a claim that its kernels assert.
     """
     is_in_order = facts & FLAGGED or facts & CANONICAL == CANONICAL
     return FLAGGED if is_in_order and is_gpu(indices) else 0
 
 
-def backward_context() -> contextlib.AbstractContextManager[Any]:
-    """Skips autograd's layers, unless the backward pass is itself recorded."""
-    return _NOTHING if torch.is_grad_enabled() else without_autograd()
+class _Withheld(NamedTuple):
+    """An index array or a mask that the program's hooks did not get."""
+
+    array: Tensor
+    version: int
+
+
+class _FloatsOnly(NamedTuple):
+    """Saved-tensor hooks that pass on to the program's hooks all but integer arrays."""
+
+    their_pack: Callable[[Tensor], Any]
+    their_unpack: Callable[[Any], Tensor]
+
+    def pack(self, x: Tensor) -> Any:
+        if is_inexact(x.dtype) or x.layout is not torch.strided:
+            return self.their_pack(x)
+        return _Withheld(x, version_of(x))
+
+    def unpack(self, packed: Any) -> Tensor:
+        if not isinstance(packed, _Withheld):
+            return self.their_unpack(packed)
+        if version_of(packed.array) != packed.version:  # autograd checks nothing under hooks
+            raise RuntimeError(
+                "the indices of a sparse tensor, which are needed for gradient computation, have "
+                "been modified by an inplace operation"
+            )
+        return packed.array
+
+
+@contextlib.contextmanager
+def shielded() -> Iterator[None]:
+    """Keep the steps inside an operator from saved-tensor hooks and selective checkpoints.
+
+    A hook may round what it gets, so it gets no index array. A checkpoint's hooks do get them: they
+    drop each tensor and compute it again exactly, which frees its memory. A selective checkpoint
+    would cache results that later steps write to, and skip those writes, so it recomputes them all.
+    """
+    hooks = saved_hooks()
+    if hooks is None or isinstance(getattr(hooks[0], "__self__", None), _FloatsOnly):
+        yield
+        return
+    with without_checkpoint_cache():
+        if is_checkpoints(hooks[0]):
+            yield
+        else:
+            ours = _FloatsOnly(*hooks)
+            with torch.autograd.graph.saved_tensors_hooks(ours.pack, ours.unpack):
+                yield

@@ -11,52 +11,42 @@ from .._layouts.parts import COO, Format, from_coordinates
 from .._layouts.tensors import take_apart
 from .._primitives.indexing import unravel
 from .._primitives.pattern import COALESCED
-from .._torch.state import hide_from_compiler, is_tracked
-from .dense import StandIn
+from .._torch.state import is_tracked
+from .dense import stand_in
 from .leaves import let_leaf_accumulate
+from .node import Rule, record
 from .tensors import gradient_of_values, save_outline, sum_of, wrap
 
 
-class _Construct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, constructor: Callable[[], Tensor]) -> Tensor:
-        tensor = constructor()
-        save_outline(ctx, take_apart(tensor.detach()))
-        ctx.given_shape = values.shape
-        return tensor
+def _construct(ctx: Any, values: Tensor, constructor: Callable[[], Tensor]) -> Tensor:
+    tensor = constructor()
+    save_outline(ctx, take_apart(tensor.detach()))
+    ctx.given_shape = values.shape
+    return tensor
 
-    @staticmethod
-    @hide_from_compiler
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else gradient_of_values(ctx, grad).reshape(
-            ctx.given_shape
-        ), None
+
+def _convert(ctx: Any, tensor: Tensor, conversion: Callable[[], Tensor]) -> Tensor:
+    ctx.format = take_apart(tensor).format
+    return conversion()
+
+
+_CONSTRUCT = Rule(
+    _construct, lambda ctx, grad: (gradient_of_values(ctx, grad).reshape(ctx.given_shape),)
+)
+_CONVERT = Rule(_convert, lambda ctx, grad: (_in_format(grad, ctx.format),))
 
 
 def construct(values: Tensor, constructor: Callable[[], Tensor]) -> Tensor:
-    """What a stock constructor builds from `values`, with a gradient in O(entries)."""
-    tensor = _Construct.apply(values, constructor)
+    """Run a stock constructor on `values`, with a gradient that costs O(entries)."""
+    tensor = record(_CONSTRUCT, values, constructor)
     if tensor.layout is not COO:  # for `with_separate_repeats`; it keeps no memory alive
         outline = values.new_empty(()).expand(values.shape)
-        tensor.grad_fn.given_values = StandIn.apply(values, outline)
+        tensor.grad_fn.given_values = stand_in(values, outline)
     return tensor  # type: ignore[no-any-return]
 
 
-class _Convert(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, conversion: Callable[[], Tensor]) -> Tensor:
-        ctx.format = take_apart(tensor).format
-        ctx.set_materialize_grads(False)
-        return conversion()
-
-    @staticmethod
-    @hide_from_compiler
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else _in_format(grad, ctx.format), None
-
-
 def _in_format(grad: Tensor, target: Format) -> Tensor:
-    """All of `grad`, unmasked as in stock."""
+    """Convert all of `grad` to the operand's format. As in stock, it is not masked."""
     if grad.layout is not torch.strided:
         same = grad.layout is target.layout
         return (
@@ -73,7 +63,7 @@ def _in_format(grad: Tensor, target: Format) -> Tensor:
 
 
 def converted(tensor: Tensor, conversion: Callable[[], Tensor]) -> Tensor:
-    """What `conversion` makes of the sparse `tensor`, differentiable to any order."""
-    result = _Convert.apply(tensor, conversion)
+    """Run a stock conversion of the sparse `tensor`, differentiably to any order."""
+    result = record(_CONVERT, tensor, conversion)
     let_leaf_accumulate(result.grad_fn, sum_of)
     return result  # type: ignore[no-any-return]

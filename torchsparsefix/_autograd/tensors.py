@@ -16,118 +16,107 @@ from .._layouts.tensors import put_together, take_apart, with_own_pattern
 from .._primitives import calls
 from .._primitives.backends import is_gpu
 from .._primitives.facts import DISORDERED
-from .._primitives.pattern import Pattern, packed_copy
-from .._torch.state import hide_from_compiler, is_tracked, without_autograd
-from .dense import StandIn
+from .._primitives.pattern import packed_copy
+from .._torch.state import is_tracked, without_autograd
+from .dense import stand_in
 from .expanded import sample_factor
 from .leaves import let_leaf_accumulate
-from .saving import backward_context, lasting, save
+from .node import Rule, record
+from .saving import save_with_pattern, saved_with_pattern
 
 
 def save_outline(ctx: Any, parts: Parts) -> None:
-    """Saves all of `parts` but the values."""
-    pattern = parts.pattern
-    save(ctx, pattern.pointers, pattern.indices)
-    ctx.outline = parts.layout, parts.shape, pattern.shape, lasting(pattern.facts, pattern.indices)
-    ctx.values_shape = parts.values.shape
+    """Save all of `parts` but the values."""
+    save_with_pattern(ctx, parts.pattern)
+    ctx.outline, ctx.values_shape = (parts.layout, parts.shape), parts.values.shape
 
 
 def _saved(ctx: Any, values: Tensor) -> Parts:
-    layout, shape, grid, facts = ctx.outline
-    pointers, indices = ctx.saved_tensors
-    return Parts(layout, shape, Pattern(pointers, indices, grid, facts), values)
+    layout, shape = ctx.outline
+    return Parts(layout, shape, saved_with_pattern(ctx)[0], values)
 
 
 def gradient_of_values(ctx: Any, grad: Tensor) -> Tensor:
-    """What `grad` holds at the entries of a saved outline, in memory that a leaf may keep."""
+    """Read `grad` at the entries that `save_outline` saved, into memory that a leaf may keep."""
     outline = torch.empty((), dtype=grad.dtype, device=grad.device).expand(ctx.values_shape)
     parts = _saved(ctx, outline)
-    with backward_context():
-        if grad.layout in SPARSE:
-            return sample_sparse(unwrap(grad), parts)
-        found = sample_factor(grad, parts.validated())
-        is_view = found.untyped_storage().data_ptr() == grad.untyped_storage().data_ptr()
-        if is_view or found.shape != outline.shape:
-            return packed_copy(found.expand(outline.shape))
-        return found
+    if grad.layout in SPARSE:
+        return sample_sparse(unwrap(grad), parts)
+    found = sample_factor(grad, parts.validated())
+    is_view = found.untyped_storage().data_ptr() == grad.untyped_storage().data_ptr()
+    if is_view or found.shape != outline.shape:
+        return packed_copy(found.expand(outline.shape))
+    return found
 
 
-class _Unwrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, tensor: Tensor, parts: Parts) -> Tensor:
-        save_outline(ctx, parts)
-        ctx.sums_repeats = False
-        # As in stock, a GPU does not wait to learn whether a compressed matrix repeats a column.
-        pattern = parts.pattern
-        is_trusted = pattern.pointers is not None and not pattern.facts & DISORDERED
-        ctx.is_trusted = is_trusted and is_gpu(parts.values)
-        return parts.values.detach()
-
-    @staticmethod
-    @hide_from_compiler
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        if grad is None:
-            return None, None
-        parts = _saved(ctx, grad.contiguous())
-        with backward_context():
-            if ctx.is_trusted:
-                return wrap(parts), None
-            if calls.is_canonical(parts.pattern):
-                return wrap(parts.canonical()), None
-            pattern, order, offsets = calls.sort(parts.pattern)
-            if parts.layout is not COO and pattern.count == parts.count:
-                return wrap(parts), None  # PyTorch's formulas pair such values by position
-            if ctx.sums_repeats:
-                values = calls.segment_sum(grad, order, offsets)
-            else:  # repeats mean their sum, so each of them has the gradient of their position
-                values = calls.gather(grad, calls.gather(order, offsets[:-1]))
-            return wrap(parts.with_entries(pattern, values)), None
+def _unwrap(ctx: Any, tensor: Tensor, parts: Parts) -> Tensor:
+    save_outline(ctx, parts)
+    ctx.sums_repeats = False
+    # As in stock, a GPU does not wait to learn whether a compressed matrix repeats a column.
+    pattern = parts.pattern
+    is_trusted = pattern.pointers is not None and not pattern.facts & DISORDERED
+    ctx.is_trusted = is_trusted and is_gpu(parts.values)
+    return parts.values.detach()
 
 
-class _Wrap(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, values: Tensor, parts: Parts) -> Tensor:
-        save_outline(ctx, parts)
-        # The result may be changed in place, so it does not get the arrays that were saved.
-        with without_autograd():
-            return put_together(parts.with_entries(calls.copy(parts.pattern), values.detach()))
+def _gradient_of_tensor(ctx: Any, grad: Tensor) -> Parts:
+    """Put the gradient of a tensor's values on its pattern, with one entry for each position."""
+    parts = _saved(ctx, grad.contiguous())
+    if ctx.is_trusted:
+        return parts
+    if calls.is_canonical(parts.pattern):
+        return parts.canonical()
+    pattern, order, offsets = calls.sort(parts.pattern)
+    if parts.layout is not COO and pattern.count == parts.count:
+        return parts  # PyTorch's formulas pair such values by position
+    if ctx.sums_repeats:
+        values = calls.segment_sum(grad, order, offsets)
+    else:  # repeats mean their sum, so each of them has the gradient of their position
+        values = calls.gather(grad, calls.gather(order, offsets[:-1]))
+    return parts.with_entries(pattern, values)
 
-    @staticmethod
-    @hide_from_compiler
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else gradient_of_values(ctx, grad), None
+
+def _wrap(ctx: Any, values: Tensor, parts: Parts) -> Tensor:
+    save_outline(ctx, parts)
+    # The result may be changed in place, so it does not get the arrays that were saved.
+    with without_autograd():
+        return put_together(parts.with_entries(calls.copy(parts.pattern), values.detach()))
+
+
+_UNWRAP = Rule(_unwrap, lambda ctx, grad: (wrap(_gradient_of_tensor(ctx, grad)),))
+_WRAP = Rule(_wrap, lambda ctx, grad: (gradient_of_values(ctx, grad),))
 
 
 def link(tensor: Tensor, parts: Parts) -> Parts:
-    """`parts`, with values whose gradient reaches `tensor` in its own layout and pattern."""
-    values = _Unwrap.apply(tensor, parts)
+    """Return `parts`, with values whose gradient reaches `tensor` in its own layout and pattern."""
+    values = record(_UNWRAP, tensor, parts)
     if tensor.layout is not COO:
         let_leaf_accumulate(values.grad_fn, sum_of)
     return Parts(parts.layout, parts.shape, parts.pattern, values, parts.source)
 
 
 def unwrap(tensor: Tensor) -> Parts:
-    """The parts, with values that lead back to `tensor`."""
+    """Take `tensor` apart, into values whose gradient leads back to it."""
     parts = take_apart(tensor)
     return link(tensor, parts) if is_tracked(tensor) else parts
 
 
 def wrap(parts: Parts) -> Tensor:
-    """A tensor that takes over the values, and whose gradient leads back to them."""
+    """Build a tensor that takes over the values, and whose gradient leads back to them."""
     if len(parts.shape) > 2:
         parts = padded(parts)
     if is_tracked(parts.values):
-        return _Wrap.apply(parts.values, parts)  # type: ignore[no-any-return]
+        return record(_WRAP, parts.values, parts)  # type: ignore[no-any-return]
     return put_together(with_own_pattern(parts))
 
 
 def sum_of(a: Tensor, b: Tensor) -> Tensor:
-    """Adds two sparse gradients, whether or not PyTorch is patched."""
+    """Add two sparse gradients, whether or not PyTorch is patched."""
     return wrap(accumulated(unwrap(a), unwrap(b)))
 
 
 def with_separate_repeats(parts: Parts) -> Parts:
-    """A compressed operand's parts, for an operation in which each repeat has its own gradient.
+    """Relink a compressed operand for an operation that gives each repeat a separate gradient.
 
     A sparse gradient has one value for each position. So those gradients go straight to the values
     that the operand was constructed from, and a leaf gets their sum.
@@ -149,4 +138,4 @@ def with_separate_repeats(parts: Parts) -> Parts:
             "the gradient of amax and amin over repeated columns needs a matrix that is a leaf "
             "or comes straight from its constructor; coalesce it first"
         )
-    return parts.with_values(StandIn.apply(given, parts.values.detach()))
+    return parts.with_values(stand_in(given, parts.values.detach()))

@@ -5,7 +5,6 @@ Each primitive here gives one tensor, and is linear in each of its values but fo
 
 import functools
 import inspect
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -16,7 +15,7 @@ from .._primitives.calls import RECORDERS, TRANSFORMED
 from .._primitives.pattern import Pattern
 from .._torch.library import parameters
 from .._torch.state import is_transforming, without_autograd
-from .formulas import Formula
+from .formulas import FORMULAS
 from .saving import lasting
 
 Arguments = dict[str, Any]
@@ -30,16 +29,17 @@ _WIDENED = {
     "_spmm_extreme": "dense",
     "_sddmm": None,
 }
+_PARAMETERS = {name: [x.name for x in parameters(f"sparsefix::{name}")] for name in _WIDENED}
 
 
 def _call(name: str, given: Arguments) -> Tensor:
-    """At the next level down, which may be ordinary autograd."""
+    """Run a primitive at the next level down, which may be ordinary autograd."""
     if is_transforming():
         return TRANSFORMED[name](*given.values())  # type: ignore[no-any-return]
     return RECORDERS[name](KERNELS[name], *given.values())  # type: ignore[no-any-return]
 
 
-def _gradients(formulas: list[Formula], given: Arguments, grad: Tensor, wanted: set[str]) -> Any:
+def _gradients(name: str, given: Arguments, grad: Tensor, wanted: set[str]) -> Any:
     known = given | {"grad": grad, "wanted": wanted}
     if "values" in given:
         known["values_shape"] = given["values"].shape
@@ -47,7 +47,7 @@ def _gradients(formulas: list[Formula], given: Arguments, grad: Tensor, wanted: 
         facts = lasting(given["facts"], given["indices"])
         known["pattern"] = Pattern(given["pointers"], given["indices"], given["shape"], facts)
     found: Arguments = {}
-    for arguments, function, _ in formulas:
+    for arguments, function, _ in FORMULAS[name]:
         if wanted.intersection(arguments):
             result = function(*[known[x] for x in inspect.signature(function).parameters])
             found.update(zip(arguments, result if len(arguments) > 1 else (result,), strict=True))
@@ -55,7 +55,7 @@ def _gradients(formulas: list[Formula], given: Arguments, grad: Tensor, wanted: 
 
 
 def _winners_term(given: Arguments, changed: Arguments) -> Tensor:
-    """The product of the changed factors, at the entries that win among the given ones."""
+    """Multiply the changed factors, at the entries that win among the given ones."""
     detached = {name: given[name].detach() for name in ("values", "dense")}
     entry = _call("_spmm_extreme", given | detached | {"positions": True})
     if not given["indices"].numel():
@@ -71,7 +71,7 @@ def _tangent(name: str, given: Arguments, tangents: Arguments) -> Tensor:
 
 
 def _batched(name: str, given: Arguments, dims: dict[str, int], size: int) -> tuple[Tensor, int]:
-    """The result and its batch dimension, in one call if the batch can join the width."""
+    """Return the result and its batch dimension, in one call if the batch can join the width."""
     widened = _WIDENED[name]
     if widened is None or dims.keys() != {widened}:
         items = ({x: given[x].select(dim, i) for x, dim in dims.items()} for i in range(size))
@@ -84,53 +84,61 @@ def _batched(name: str, given: Arguments, dims: dict[str, int], size: int) -> tu
     return out, out.dim() - 1
 
 
-def _function(name: str, formulas: list[Formula]) -> Callable[..., Tensor]:
-    names = [parameter.name for parameter in parameters(f"sparsefix::{name}")]
+def _named(name: str, args: Any) -> Arguments:
+    return dict(zip(_PARAMETERS[name], args, strict=True))
 
-    def named(args: Any) -> Arguments:
-        return dict(zip(names, args, strict=True))
 
-    def restored(ctx: Any) -> Arguments:
-        pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
-        return named(constant if x is None else x for x, constant in pairs)
+def _restored(ctx: Any) -> tuple[str, Arguments]:
+    """Return the primitive's name and its arguments."""
+    pairs = zip(ctx.saved_tensors, ctx.constants, strict=True)
+    name, *args = (constant if x is None else x for x, constant in pairs)
+    return name, _named(name, args)
 
-    class Transformed(torch.autograd.Function):
-        @staticmethod
-        def forward(*args: Any) -> Any:
-            with without_autograd():
-                return KERNELS[name](*args)
 
-        @staticmethod
-        def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-            tensors = [x if isinstance(x, Tensor) else None for x in inputs]
-            ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
-            ctx.save_for_backward(*tensors)
-            ctx.save_for_forward(*tensors)
-            ctx.set_materialize_grads(False)
+class SparsefixTransformed(torch.autograd.Function):
+    """Runs the primitive that its first argument names.
 
-        @staticmethod
-        def backward(ctx: Any, grad: Tensor | None) -> Any:
-            if grad is None:
-                return (None,) * len(names)
-            wanted = {x for x, is_wanted in named(ctx.needs_input_grad).items() if is_wanted}
-            return _gradients(formulas, restored(ctx), grad, wanted)
+    `torch.func` needs `setup_context`, which would double the cost of the usual node.
+    """
 
-        @staticmethod
-        def jvp(ctx: Any, *tangents: Any) -> Any:
-            return _tangent(name, restored(ctx), named(tangents))
+    @staticmethod
+    def forward(name: str, *args: Any) -> Any:
+        with without_autograd():
+            return KERNELS[name](*args)
 
-        @staticmethod
-        def vmap(info: Any, in_dims: tuple[Any, ...], *args: Any) -> Any:
-            dims = {x: dim for x, dim in named(in_dims).items() if isinstance(dim, int)}
-            return _batched(name, named(args), dims, info.batch_size)
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        tensors = [x if isinstance(x, Tensor) else None for x in inputs]
+        ctx.constants = [None if isinstance(x, Tensor) else x for x in inputs]
+        ctx.save_for_backward(*tensors)
+        ctx.save_for_forward(*tensors)
+        ctx.set_materialize_grads(False)
 
-    return Transformed.apply
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Any:
+        if grad is None:
+            return (None,) * len(ctx.constants)
+        name, given = _restored(ctx)
+        wanted = {x for x, is_wanted in _named(name, ctx.needs_input_grad[1:]).items() if is_wanted}
+        return None, *_gradients(name, given, grad, wanted)
+
+    @staticmethod
+    def jvp(ctx: Any, *tangents: Any) -> Any:
+        name, given = _restored(ctx)
+        return _tangent(name, given, _named(name, tangents[1:]))
+
+    @staticmethod
+    def vmap(info: Any, in_dims: tuple[Any, ...], name: str, *args: Any) -> Any:
+        dims = {x: dim for x, dim in _named(name, in_dims[1:]).items() if isinstance(dim, int)}
+        return _batched(name, _named(name, args), dims, info.batch_size)
 
 
 def _refuse(*args: Any) -> Any:
     raise NotImplementedError("torch.func cannot transform a call that makes a new sparse pattern")
 
 
-def register(formulas: dict[str, list[Formula]]) -> None:
-    for name, own in formulas.items():
-        TRANSFORMED[name] = _function(name, own) if name in _WIDENED else _refuse
+def register() -> None:
+    """Make `calls` use these nodes under `torch.func`."""
+    for name in FORMULAS:
+        node = functools.partial(SparsefixTransformed.apply, name)
+        TRANSFORMED[name] = node if name in _WIDENED else _refuse

@@ -16,9 +16,9 @@ from .pattern import COALESCED, Pattern, packed_copy
 
 # For each differentiable primitive, record(kernel, *arguments). The `_autograd` package fills it.
 RECORDERS: dict[str, Callable[..., Any]] = {}
-# It fills these too: a primitive under `torch.func`, and a product with an owned pattern.
+# It fills these too: a primitive under `torch.func`, and the rule of a product.
 TRANSFORMED: dict[str, Callable[..., Any]] = {}
-OWNED: dict[str, Callable[..., Tensor]] = {}
+PRODUCTS: dict[str, Callable[..., Tensor]] = {}
 
 _OPERATORS = {name: overload(f"sparsefix::{name}") for name in KERNELS}
 _SPMM_ADD = quickest("sparsefix::_spmm_add")
@@ -143,25 +143,19 @@ def scatter_add(out: Tensor, p: Pattern, values: Tensor, *, alpha: Any) -> None:
     KERNELS["_scatter_add"](out, p.pointers, p.indices, p.shape, values, alpha, p.facts)
 
 
+def _is_traced() -> bool:
+    """Return True if a tracer or a transform must see a product as an operator on bare arrays."""
+    return torch.compiler.is_dynamo_compiling() or is_transforming() or is_tracing()
+
+
 def spmm(p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool = False) -> Tensor:
-    if p.is_owned:
-        return OWNED["_spmm"](p, values, dense, transpose)
+    """Multiply the matrix, or its transpose, by a dense matrix."""
+    if not _is_traced():
+        return PRODUCTS["_spmm"](p, values, dense, transpose)
+    if transpose and isinstance(p, OwnedPattern):
+        flipped, order = p.transposition()
+        return spmm(flipped, gather(values, order), dense)
     return _run("_spmm", p.pointers, p.indices, p.shape, values, dense, transpose, p.facts)
-
-
-def _spmm_into_columns(*args: Any) -> Tensor:
-    *operands, transpose, facts = args
-    _, _, shape, _, dense = operands
-    rows = shape[transpose]
-    out = dense.new_empty_strided((rows, dense.shape[1]), (1, rows)).zero_()
-    KERNELS["_spmm_add"](out, *operands, transpose, 1.0, facts)
-    return out
-
-
-def spmm_by_columns(p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool) -> Tensor:
-    """As `spmm` with a column-major result, for a matrix that leaves most of its rows zero."""
-    args = p.pointers, p.indices, p.shape, values, dense, transpose, p.facts
-    return RECORDERS["_spmm"](_spmm_into_columns, *args)
 
 
 def spmm_add_step(
@@ -180,8 +174,9 @@ def spmm_extreme(
 
 
 def sddmm(p: Pattern, x: Tensor, y: Tensor) -> Tensor:
-    if p.is_owned:
-        return OWNED["_sddmm"](p, x, y)
+    """Return ``x @ y.T`` at the entries of `p`."""
+    if not _is_traced():
+        return PRODUCTS["_sddmm"](p, x, y)
     return _run("_sddmm", p.pointers, p.indices, p.shape, x, y, p.facts)
 
 

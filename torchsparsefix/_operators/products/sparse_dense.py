@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._autograd.fused import block_product, linear
+from ..._autograd.products import BLOCKS, LINEAR, SPMM_BY_COLUMNS, product
 from ..._layouts.convert import by_rows, convert
 from ..._layouts.elements import elements, transposed
 from ..._layouts.parts import (
@@ -95,7 +95,7 @@ def tiled_linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Tensor | None
         if layout is CSC and (tokens == 1 or not weight.pattern.is_owned):
             return None  # `_spmm` has a cheaper transposition than a conversion
         weight = convert(weight, weight.format._replace(layout=TRANSPOSED[layout]))
-    return linear(weight.pattern, weight.values, x, bias)
+    return product(LINEAR, weight.pattern, weight.values, x, bias)
 
 
 def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
@@ -105,11 +105,11 @@ def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
         if not is_few(a, max(a.shape), b.shape[1]):
             a = a if a.layout is BSR else convert(a, a.format._replace(layout=BSR))
             if fused.serves(b):
-                return block_product(a.pattern, a.values, b)
+                return product(BLOCKS, a.pattern, a.values, b)
             return _stacked_product(a.validated(), b)
         a = elements(a)
     if by_columns and is_few(a, a.shape[0], b.shape[1]) and not is_gpu(b):
-        return calls.spmm_by_columns(a.pattern, a.values, b, transpose=a.layout is CSC)
+        return product(SPMM_BY_COLUMNS[a.layout is CSC], a.pattern, a.values, b)
     return calls.spmm(a.pattern, a.values, b, transpose=a.layout is CSC)
 
 
