@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from .._primitives import whole_calls
-from .._torch.state import is_in_backward
 
 Result = Tensor | None
 
@@ -22,7 +21,7 @@ def _is_modest(number: Any) -> bool:
 def add(a: Any, b: Any, alpha: Any = None) -> Result:
     if alpha is not None or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return None
-    return None if is_in_backward() else whole_calls.add(a, b)
+    return whole_calls.add(a, b)
 
 
 def add_(a: Tensor, b: Any, alpha: Any = 1) -> Result:

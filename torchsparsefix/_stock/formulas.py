@@ -1,15 +1,116 @@
 """Which of PyTorch's derivative formulas is running, and what each one's calls are for.
 
 A formula calls `cos` or `expand` for a purpose that the arguments do not show. A record lists its
-variants for such calls under `in_formulas`, by the sets named here, and the gate picks one.
+variants for such calls under `in_formulas`, by the sets named here, and the gate picks one. No
+other module names a formula or looks at the stack.
 """
 
-from .._torch.state import running_formula as running  # noqa: F401
+import inspect
+import sys
+from collections.abc import Callable
+from types import FrameType
+from typing import Any
+
+from .._layouts.parts import Unsupported
+from .._torch.state import ENGINE_METHOD, current_node, node_number
+
+_PACKAGE = __name__.partition(".")[0] + "."
+_ANY_ARGUMENTS = inspect.CO_VARARGS | inspect.CO_VARKEYWORDS
+_OTHER = "Other"  # stands for every formula that no set names
+_names = {_OTHER}
+
+
+def _formulas(*names: str) -> frozenset[str]:
+    """Return a set of formulas, each named as its autograd node is: "Sin" for `SinBackward0`."""
+    _names.update(names)
+    return frozenset(names)
+
 
 # These sum the gradient of a broadcast operand, which is dense if that operand is.
-PRODUCT = frozenset({"Mul"})
-QUOTIENT = frozenset({"Div"})
+PRODUCT = _formulas("Mul")
+QUOTIENT = _formulas("Div")
 # This expands the gradient of a sum to the operand's shape.
-SUM = frozenset({"Sum"})
+SUM = _formulas("Sum")
 # These add a gradient's rows into an empty tensor of the operand's shape.
-INDEXING = frozenset({"Index", "IndexSelect"})
+INDEXING = _formulas("Index", "IndexSelect")
+# These compare the operand with its extremes, to find the entries that get the gradient.
+EXTREMES = _formulas("Amax", "Amin", "LinalgVectorNorm", "Norm")
+# With create_graph=True, this casts its sparse mask to the type of a gradient that may be dense.
+DROPOUT = _formulas("NativeDropout")
+# By function: the formulas that apply it to the saved operand, and only multiply or select the
+# gradient by the result. Computed at the stored entries alone, that masks the gradient.
+MASKING = {
+    "cos": _formulas("Sin"),
+    "cosh": _formulas("Sinh"),
+    "exp": _formulas("Erf", "Erfinv"),
+    "pow": _formulas("Pow"),
+    "ge": _formulas("Clamp", "ClampMin"),
+    "le": _formulas("Clamp", "ClampMax"),
+    "eq": _formulas("NanToNum"),
+    "ne": _formulas("NanToNum"),
+}
+# After any formula, the engine fits each gradient to its operand's shape, and adds it to the
+# operand's other gradients. This set comes last, since it holds all the names.
+ANY = frozenset(_names)
+
+
+def running() -> str:
+    """Return the name of the formula that makes the current call, or "" if none does.
+
+    Hooks, custom functions and a checkpoint's recomputation run under an autograd node too. They
+    are the user's code, and their calls get "".
+    """
+    node = current_node()
+    if node is None or not _is_called_by_the_engine(sys._getframe(1)):
+        return ""
+    name: str = node.name().rpartition("Backward")[0]
+    return name if name in _names else _OTHER
+
+
+def only_in(names: frozenset[str], function: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a kernel for a record's `gradient` that leaves any other caller to stock's refusal."""
+
+    def kernel(*args: Any, **options: Any) -> Any:
+        if running() not in names:
+            raise Unsupported
+        return function(*args, **options)
+
+    return kernel
+
+
+def running_node() -> int | None:
+    """Return the number of the autograd node that this thread is in, or None."""
+    node = current_node()
+    return None if node is None else node_number(node)
+
+
+def stack_level() -> int:
+    """Return the `stacklevel` at which the caller's warning names the code that called us."""
+    frame: FrameType | None = sys._getframe(1)
+    level = 1
+    while frame is not None and _is_ours(frame):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def _is_ours(frame: FrameType) -> bool:
+    return str(frame.f_globals.get("__name__")).startswith(_PACKAGE)
+
+
+def _is_called_by_the_engine(frame: FrameType | None) -> bool:
+    """Return True if only this package and dispatch modes lie between the engine and `frame`.
+
+    Formulas are C++, and have no frames. The engine is entered from a frame that calls its method,
+    or runs at the bottom of a device's thread.
+    """
+    has_other_code = is_relayed = False
+    while frame is not None:
+        code = frame.f_code
+        if ENGINE_METHOD in code.co_names:
+            break
+        if code.co_name == "__torch_dispatch__":  # all above it serves a call from below it
+            has_other_code, is_relayed = False, True
+        elif not (is_relayed and code.co_flags & _ANY_ARGUMENTS == _ANY_ARGUMENTS):  # a decorator
+            has_other_code, is_relayed = has_other_code or not _is_ours(frame), False
+        frame = frame.f_back
+    return not has_other_code

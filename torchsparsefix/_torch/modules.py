@@ -25,18 +25,18 @@ _COMPRESSED, _PYTHON = find("_C.DispatchKey.SparseCsr"), find("_C.DispatchKey.Py
 
 
 def is_compressed(tensor: Tensor) -> bool:
-    """Whether it holds compressed arrays. No subclass's own code runs to answer that."""
+    """Return True if it holds compressed arrays, without running any code of a subclass."""
     keys = _keys_of(tensor)
     return keys.has(_COMPRESSED) and not keys.has(_PYTHON)
 
 
-def own_parameters(module: Module) -> dict[str, Any]:
-    """The module's very dict, in which a value may be None."""
+def parameter_table(module: Module) -> Any:
+    """Return the mapping that holds a module's parameters. A scripted module's is no dict."""
     return module._parameters
 
 
 def reattach_hooks(tensor: Tensor) -> None:
-    """After `swap_tensors`, which leaves a tensor's hooks attached to its old contents."""
+    """Attach a tensor's hooks again after `swap_tensors`, which leaves them on its old contents."""
     for hooks in _HOOKS:
         if (found := hooks.__get__(tensor)) is not None:
             hooks.__set__(tensor, found)

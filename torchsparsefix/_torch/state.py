@@ -30,7 +30,7 @@ _TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY
 _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
 is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
 _graph_task = find("_C._current_graph_task_id")
-_running_node = find("_C._current_autograd_node")
+current_node = find("_C._current_autograd_node")
 find("_C._FunctionBase._sequence_nr")
 _set_strategy, _Strategy, _SKIP = (
     find(f"_C._dynamo.eval_frame.{name}")
@@ -40,10 +40,10 @@ _accumulation_hooks = find("Tensor._post_accumulate_grad_hooks")
 find("autograd.forward_ad._current_level")
 
 _ENGINE = find("autograd.graph._engine_run_backward").__code__
+# The method by which Python enters the autograd engine.
+ENGINE_METHOD = "run_backward"
+find(f"_C._ImperativeEngine.{ENGINE_METHOD}")
 _RELAYS = ("torchsparsefix.", "torch._compile", "torch._dynamo.")
-
-# Leaves room for a few dispatch modes between a function and the kernel that it reaches.
-_CALLER_DEPTH = 16
 
 # Contexts in which calls skip those layers. Autograd's are most of the cost of a small call.
 without_autograd = functools.partial(
@@ -65,15 +65,20 @@ def is_in_backward() -> bool:
     return bool(_graph_task() >= 0)
 
 
+def node_number(node: Any) -> int:
+    """Return the number that tells an autograd node from the others of its thread."""
+    return int(node._sequence_nr())
+
+
 def running_node() -> int | None:
     """The number of the autograd node whose backward pass this thread is in."""
-    node = _running_node()
+    node = current_node()
     return None if node is None else node._sequence_nr()
 
 
 def running_formula() -> str:
     """Which of PyTorch's derivative formulas is running: "Sin" for `SinBackward0`, or ""."""
-    node = _running_node()
+    node = current_node()
     if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
         return ""
     return str(node.name()).rpartition("Backward")[0] if _is_called_by_the_engine() else ""
@@ -90,16 +95,6 @@ def _is_called_by_the_engine() -> bool:
             callers.append(module)
         frame = frame.f_back
     return not callers
-
-
-def is_called_by(function: Callable[..., Any]) -> bool:
-    """Whether a Python function of PyTorch's is among the nearest callers."""
-    frame: Any = sys._getframe(1)
-    for _ in range(_CALLER_DEPTH):
-        if frame is None or frame.f_code is function.__code__:
-            return frame is not None
-        frame = frame.f_back
-    return False
 
 
 def is_in_forward_mode() -> bool:

@@ -19,7 +19,8 @@ from ..._primitives import calls
 from ..._primitives.backends import is_gpu
 from ..._primitives.facts import VALID
 from ..._primitives.pattern import Pattern, packed_copy
-from ..._torch.state import is_in_backward, is_tracked
+from ..._stock import formulas
+from ..._torch.state import is_tracked
 from .. import short_paths
 
 # On the CPU, uncoalesced operands are concatenated unless one has over this many times the
@@ -137,7 +138,7 @@ def _add_sparse(
     a, b = a.to(dtype), b.to(dtype)
     if dtype in HALVES and alpha not in (1, -1):  # round once
         return union(a.to(torch.float32), _scaled(b.to(torch.float32), alpha)).to(dtype)
-    return (accumulated if is_in_backward() else union)(a, _scaled(b, alpha))
+    return union(a, _scaled(b, alpha))
 
 
 def _sum(
@@ -163,6 +164,20 @@ def _sum(
     return torch.add(a, b, alpha=alpha)
 
 
+def _sum_of_gradients(
+    input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype
+) -> Array:
+    """Add as `add` does, but keep the entry order that two compressed gradients share.
+
+    That is their operand's order, and programs pair its values with its gradient's.
+    """
+    a, b = input, other
+    is_pair = isinstance(a, Parts) and isinstance(b, Parts) and a.dtype is b.dtype
+    if is_pair and alpha == 1 and a.layout is not COO and a.count and b.count:
+        return accumulated(a, b)
+    return add(a, b, alpha=alpha, dtype=dtype)
+
+
 @operator(
     "add",
     aten=["add.Tensor"],
@@ -177,6 +192,7 @@ def _sum(
     direct=functools.partial(_sum, keeps_entries=False),
     promotion=promoted,
     into=_add_into,
+    in_formulas={formulas.ANY: _sum_of_gradients},
     title="`add`, `+`",
 )
 def add(input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype) -> Array:

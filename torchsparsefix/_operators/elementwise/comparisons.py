@@ -1,5 +1,6 @@
 """Comparisons and logic: sparse wherever the answer for zeros is False."""
 
+import functools
 import math
 from typing import Any
 
@@ -9,11 +10,9 @@ from torch import Tensor
 from ..._dispatch.promotion import Array, Operand
 from ..._dispatch.record import declare, operator
 from ..._layouts.parts import Parts, Unsupported
-from ..._torch.state import running_formula
+from ..._stock import formulas
 from ..conversion.layouts import eliminate_zeros
 from .pointwise import OnValues, as_dense, is_vector, on_entries, pointwise, result_shape
-
-_FORMULAS_WITH_TIES = ("Amax", "Amin", "LinalgVectorNorm", "Norm")
 
 
 def _ties(a: Operand, extremes: Operand) -> Parts | None:
@@ -32,20 +31,24 @@ def _ties(a: Operand, extremes: Operand) -> Parts | None:
 def _comparison(name: str, symbol: str, *aliases: str) -> None:
     function = getattr(torch.ops.aten, name)
 
-    def compare(input: Operand, other: Operand) -> Array:
+    def compare(input: Operand, other: Operand, *, masks: bool = False) -> Array:
         if not isinstance(other, Operand):  # as in ``a == None``
             raise Unsupported
-        seeks_ties = name == "eq" and running_formula() in _FORMULAS_WITH_TIES
-        if seeks_ties and (ties := _ties(input, other) or _ties(other, input)):
-            return ties
-        return pointwise(name, function, input, other)
+        return pointwise(name, function, input, other, masks=masks)
 
+    def find_ties(input: Operand, other: Operand) -> Array:
+        return _ties(input, other) or _ties(other, input) or compare(input, other)
+
+    variants: dict[Any, Any] = {formulas.EXTREMES: find_ties} if name == "eq" else {}
+    if name in formulas.MASKING:
+        variants[formulas.MASKING[name]] = functools.partial(compare, masks=True)
     declare(
         name,
         compare,
         aten=[f"{name}.Tensor", f"{name}.Scalar"],
         in_place=[f"{name}_.Tensor", f"{name}_.Scalar"],
         mode=[name, f"__{name}__", *aliases],
+        in_formulas=variants,
         title=f"`{name}`, `{symbol}`",
         refuses="" if name in ("eq", "ne") else "complex",
     )

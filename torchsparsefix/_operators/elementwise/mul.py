@@ -15,8 +15,8 @@ from ..._layouts.elements import broadcast, broadcast_shapes, regroup
 from ..._layouts.merge import intersection
 from ..._layouts.parts import COO, Parts, Unsupported
 from ..._primitives.backends import is_gpu
+from ..._stock import formulas
 from ..._torch.arrays import set_coalesced
-from ..._torch.state import is_in_backward
 from .. import short_paths
 
 # Their sums of repeats change only by rounding if the repeats are promoted first.
@@ -51,13 +51,12 @@ def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype)
 
 
 def _drop_leading_ones(a: Parts, shape: Sequence[int]) -> Array:
-    """The `view` that PyTorch takes of the gradient of a broadcast factor.
+    """Take the `view` that fits the gradient of a broadcast factor to that factor's shape.
 
-    The result is no true view, so outside a backward pass the call stays refused. A vector's
-    gradient comes out dense, which every optimizer and formula takes.
+    A vector's gradient comes out dense, which every optimizer and formula takes.
     """
     dropped = a.dim() - len(shape)
-    if not is_in_backward() or dropped < 1 or a.shape != (*[1] * dropped, *shape):
+    if dropped < 1 or a.shape != (*[1] * dropped, *shape):
         raise Unsupported
     parts = regroup(a, [[dim] for dim in range(dropped, a.dim())])
     return densify(parts) if len(shape) < 2 else parts
@@ -80,7 +79,7 @@ def _canonical_product(a: Operand, b: Operand, *, dtype: torch.dtype) -> Array:
     mode=["mul", "multiply", "__mul__", "__rmul__"],
     schemas=["mul(Tensor a, Tensor b)", "mul.Scalar(Tensor a, Scalar b)"],
     direct=_canonical_product,
-    gradient={"view": _drop_leading_ones},
+    gradient={"view": formulas.only_in(formulas.ANY, _drop_leading_ones)},
     promotion=promoted,
     into=_scale_into,
     title="`mul`, `*`",

@@ -19,23 +19,8 @@ from ..._layouts.merge import intersection, union
 from ..._layouts.parts import COO, Parts, Shape
 from ..._layouts.sampling import sample_sparse, spread
 from ..._primitives import calls
-from ..._torch.state import is_in_backward, running_formula
 
 OnValues = Callable[..., Tensor]
-
-# PyTorch's derivative formulas that apply these functions to the saved operand, and only multiply
-# or select the gradient by the result. On the stored entries alone, that masks the gradient.
-_MASKING_FORMULAS = {
-    "Sin": ("cos",),
-    "Sinh": ("cosh",),
-    "Erf": ("exp",),
-    "Erfinv": ("exp",),
-    "Pow": ("pow",),
-    "Clamp": ("ge", "le"),
-    "ClampMin": ("ge",),
-    "ClampMax": ("le",),
-    "NanToNum": ("eq", "ne"),
-}
 
 
 def is_vector(shape: Shape) -> bool:
@@ -93,14 +78,14 @@ def result_shape(operands: Sequence[Any]) -> Shape:
     return functools.reduce(broadcast_shapes, (tuple(x.shape) for x in arrays))
 
 
-def zeros_error(name: str) -> RuntimeError:
-    way_out = (
-        "Run the forward pass in `with torchsparsefix.sparse_mode():`, whose gradients are sparse."
-        if is_in_backward()
-        else "Call to_dense() first for the dense result. For the stored entries alone, apply it "
-        "to coalesce().values() and build a tensor on the same indices."
+def zeros_error(name: str) -> NotImplementedError:
+    """Return the refusal of a call that would fill a sparse tensor. Stock raises this type too."""
+    return NotImplementedError(
+        f"{name} would change a sparse tensor's zeros. Call to_dense() first for the dense result. "
+        "For the stored entries alone, apply it to coalesce().values() and build a tensor on the "
+        "same indices. If a backward pass made this call, run the forward pass in "
+        "`with torchsparsefix.sparse_mode():`, whose gradients are sparse."
     )
-    return RuntimeError(f"{name} would change a sparse tensor's zeros. {way_out}")
 
 
 def _moves_zeros(function: OnValues, operands: Sequence[Any], inert: Collection[int]) -> bool:
@@ -142,11 +127,13 @@ def pointwise(
     *operands: Any,
     inert: Collection[int] = (),
     intersect: bool = False,
+    masks: bool = False,
 ) -> Array:
     """``function(*operands)``: sparse if it keeps zeros, else dense if that is small, or refused.
 
     Beside a dense operand of the result's shape it is dense, as a sum is. `inert` gives the
     positions of the dense operands that only select or scale, and so do not count for that.
+    With `masks`, a call that would be refused is computed at the stored entries alone.
     """
     shape = result_shape(operands)
     has_whole = any(isinstance(x, Array) and x.shape == shape for x in operands)
@@ -164,7 +151,7 @@ def pointwise(
         if not _moves_zeros(function, operands, inert):
             return on_entries(function, operands, intersect=intersect)
         if not (whole or is_vector(shape) or 0 in shape):
-            if name not in _MASKING_FORMULAS.get(running_formula(), ()):
+            if not masks:
                 raise zeros_error(name)
             return on_entries(function, operands)
     return function(*map(as_dense, operands)).contiguous()

@@ -1,5 +1,6 @@
 """Functions of one tensor. Those that keep zero at zero keep its pattern."""
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,6 +13,7 @@ from ..._dispatch.record import declare
 from ..._layouts.parts import COO, Parts
 from ..._layouts.sampling import sample_dense, sample_sparse, spread
 from ..._primitives import calls
+from ..._stock import formulas
 from .pointwise import OnValues, map_in_place, pointwise, summed, zeros_error
 
 _ATEN = torch.ops.aten
@@ -30,7 +32,7 @@ def _on_entries(function: OnValues) -> Callable[..., Array]:
     return apply
 
 
-def _anywhere(name: str, function: OnValues) -> Callable[..., Array]:
+def _anywhere(name: str, function: OnValues, *, masks: bool = False) -> Callable[..., Array]:
     """For a function that may move zeros, and whose further arguments may be tensors."""
 
     def apply(input: Array, *args: Any, **options: Any) -> Array:
@@ -38,7 +40,7 @@ def _anywhere(name: str, function: OnValues) -> Callable[..., Array]:
             by_name = dict(zip(options, given[1 + len(args) :], strict=True))
             return function(*given[: 1 + len(args)], **by_name)
 
-        return pointwise(name, call, input, *args, *options.values())
+        return pointwise(name, call, input, *args, *options.values(), masks=masks)
 
     return apply
 
@@ -118,6 +120,8 @@ def unary(
         "title": f"`{name}`",
     }
     defaults["function"] = _anywhere(name, function) if may_move else _on_entries(function)
+    if name in formulas.MASKING:
+        defaults["in_formulas"] = {formulas.MASKING[name]: _anywhere(name, function, masks=True)}
     declare(name, **defaults | fields)
 
 
@@ -131,14 +135,11 @@ def _stock_raises_to(a: Tensor, exponent: Any, *, out: None) -> bool:
     return a.layout is COO and is_real and out is None and torch.result_type(a, exponent) is a.dtype
 
 
-_any_power = _anywhere("pow", torch.pow)
-
-
-def _power(input: Array, exponent: Any) -> Array:
+def _power(input: Array, exponent: Any, *, masks: bool = False) -> Array:
     is_negative = isinstance(exponent, int | float) and exponent < 0
     if is_negative and isinstance(input, Parts) and input.layout is COO:
         return _on_entries(torch.pow)(input, exponent)
-    return _any_power(input, exponent)
+    return pointwise("pow", torch.pow, input, exponent, masks=masks)
 
 
 for _name in ("asin", "asinh", "atan", "atanh"):
@@ -186,6 +187,7 @@ declare(
     mode=["pow", "__pow__"],
     into=_in_values("pow", torch.pow, True),
     left_to_stock=_stock_raises_to,
+    in_formulas={formulas.MASKING["pow"]: functools.partial(_power, masks=True)},
     title="`pow`, `**`",
 )
 
