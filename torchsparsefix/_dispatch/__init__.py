@@ -3,10 +3,11 @@
 | Module | Job |
 |---|---|
 | `record` | What an operator declares, and the registry of all of them |
-| `gate` | Finds the sparse operands, and decides on declining, autocast and autograd |
+| `gate` | Decides on the fast path, stock, autocast and autograd, and calls the function |
+| `arguments` | Binds PyTorch's arguments to a function's, and turns its result into tensors |
 | `overrides`, `mode`, `direct` | The entries: ATen's operators, `sparse_mode()`, and `ops` |
 | `destinations`, `writes` | The rules of in-place and ``out=`` calls, and their writes |
-| `views` | Calls that stock serves in part, and the refusal of a write to a slice |
+| `views` | The refusal of a write to a slice |
 | `promotion` | The rules that records name for dtypes |
-| `routes` | The calls that a GPU leaves to stock |
+| `routes` | Stock's route on a GPU |
 """

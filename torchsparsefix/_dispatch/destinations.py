@@ -115,7 +115,9 @@ class Destination:
             resizing = [step(out.resize_, dense.shape)] if out.shape != dense.shape else []
             uninterrupted(*resizing, step(out.copy_, dense))
         elif not isinstance(result, Parts):
-            raise RuntimeError(f"a dense result cannot be written into a {out.layout} tensor")
+            raise NotImplementedError(
+                f"a dense result cannot be written into a {out.layout} tensor"
+            )
         else:
             own = next(iter([x for x in operands if isinstance(x, Parts) and self.is_(x)]), None)
             result = result.to(out.dtype)

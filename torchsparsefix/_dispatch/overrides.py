@@ -6,10 +6,13 @@ import threading
 from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
+import torch
+
 from .._primitives.backends import switches
-from .._stock import formulas
-from .._torch.library import Library, Stock, in_place_operators, parameters
+from .._stock import shims
+from .._torch.library import Library, Stock, parameters, writing_operators
 from .._torch.state import hide_from_compiler, is_ordinary, without_autograd
+from .._torch.subclass import without_torch_function
 from . import views
 from .gate import Entry, Gate
 from .record import AUTOGRAD_KEYS, OPERATORS, SPARSE_KEYS, Function, Operator
@@ -25,145 +28,96 @@ class Override(NamedTuple):
 OTHERS: list[Override] = []
 
 
-class Shim(NamedTuple):
-    """Replaces a Python function that fails on sparse tensors before any kernel runs."""
-
-    owner: Any  # a class or a dict
-    name: Any
-    function: Callable[[Function], Function]  # makes ours from the one that it replaces
-
-    def get(self) -> Any:
-        return (self.owner if isinstance(self.owner, dict) else vars(self.owner))[self.name]
-
-    def set(self, function: Function) -> None:
-        if isinstance(self.owner, dict):
-            self.owner[self.name] = function
-        else:
-            setattr(self.owner, self.name, function)
-
-
-SHIMS: list[Shim] = []
+SHIMS: list[Any] = []
 
 # These change a tensor's outline and not its elements, or are steps of our own writes.
 _UNGUARDED = ("aten::_", "aten::resize", "aten::sparse_resize", "aten::copy_sparse")
 
 _lock = threading.RLock()
 _installed: list[Library] = []
-_replaced: list[tuple[Shim, Function, Function]] = []  # each with stock's function and ours
 
 
 def _kernel(gate: Gate, stock: Stock) -> Function:
-    enter: views.Enter = gate.enter
-    operator, boxed = gate.operator, stock.boxed
-    if gate.function is operator.function and (operator.stock_first or operator.view):
-        enter = views.sharing_with_stock(gate)
-        enter = views.outside_inference_mode(enter) if operator.view else enter
+    """Make the function that the dispatcher calls in place of `stock`.
+
+    A backward pass runs with ``__torch_function__`` on, which would turn our index arrays into
+    the subclass of any operand. So each kernel switches it off, as a forward call does.
+    """
+    enter, boxed, fast_path = gate.enter, stock.boxed, gate.fast_path
 
     @hide_from_compiler
     def below_autograd(*args: Any, **options: Any) -> Any:
-        return enter(stock, args, options)
+        with without_torch_function():
+            return enter(stock, args, options)
+
+    @hide_from_compiler
+    def for_a_view(*args: Any, **options: Any) -> Any:
+        if not torch.is_inference_mode_enabled() or args[0].is_inference():
+            return below_autograd(*args, **options)
+        # PyTorch cannot tie an inference tensor to a base that is none.
+        with torch.inference_mode(False), torch.no_grad(), without_autograd():
+            return below_autograd(*args, **options)
 
     @hide_from_compiler
     def for_autograd(keys: Any, *args: Any, **options: Any) -> Any:
-        return enter(functools.partial(boxed, keys), args, options)
+        with without_torch_function():
+            if (fast_path or not gate.function) and is_ordinary(keys, args):
+                if not gate.function:
+                    return boxed(keys, *args, **options)
+                if switches.are_short_paths_open:
+                    with without_autograd():
+                        if (result := gate.try_fast_path(args, options)) is not None:
+                            return result
+            return enter(functools.partial(boxed, keys), args, options)
 
-    @hide_from_compiler
-    def if_recorded(keys: Any, *args: Any, **options: Any) -> Any:
-        if is_ordinary(keys, args):
-            return boxed(keys, *args, **options)
-        return enter(functools.partial(boxed, keys), args, options)
-
-    if stock.key not in AUTOGRAD_KEYS:
-        return below_autograd
-    return for_autograd if gate.function else if_recorded
-
-
-def _kernel_with_short_path(gate: Gate, short: Function, stock: Stock) -> Function:
-    """A short path that fails leaves it to the gate to say why."""
-    general, advice, variants = _kernel(gate, stock), gate.advice, gate.variants
-
-    @hide_from_compiler
-    def below_autograd(*args: Any, **options: Any) -> Any:
-        if switches.are_short_paths_open and not (variants and formulas.running() in variants):
-            try:
-                if (result := short(*args, **options)) is not None:
-                    if advice:
-                        advice(*args, **options)
-                    return result
-            except RuntimeError:
-                pass
-        return general(*args, **options)
-
-    @hide_from_compiler
-    def for_autograd(keys: Any, *args: Any, **options: Any) -> Any:
-        if switches.are_short_paths_open and is_ordinary(keys, args):
-            try:
-                with without_autograd():
-                    if (result := short(*args, **options)) is not None:
-                        return result
-            except RuntimeError:
-                pass
-        return general(keys, *args, **options)
-
-    return for_autograd if stock.key in AUTOGRAD_KEYS else below_autograd
+    if stock.key in AUTOGRAD_KEYS:
+        return for_autograd
+    return for_a_view if gate.view else below_autograd
 
 
 def _override(operator: Operator, name: str, key: str, **how: Any) -> Override:
     entry = Entry.AUTOGRAD if key in AUTOGRAD_KEYS else Entry.KERNEL
     names = [parameter.name for parameter in parameters(f"aten::{name}")]
-    gate = Gate(operator, entry, name.partition(".")[0].strip("_"), names, **how)
-    # Autocast has not run yet where an operator that has autograd's keys skips them.
-    has_short_path = (
-        name in operator.short
-        and key.endswith("CPU")
-        and (entry is Entry.AUTOGRAD or not gate.autocast)
-    )
-    if has_short_path:
-        kernel = functools.partial(_kernel_with_short_path, gate, operator.short[name])
-    else:
-        kernel = functools.partial(_kernel, gate)
-    return Override(f"aten::{name}", key, kernel)
+    title, fast_path = name.partition(".")[0].strip("_"), operator.short.get(name)
+    gate = Gate(operator, entry, title, names, key=key, fast_path=fast_path, **how)
+    return Override(f"aten::{name}", key, functools.partial(_kernel, gate))
+
+
+def _guard(stock: Stock) -> Function:
+    """Make a kernel that refuses a write to a slice, and leaves any other to stock."""
+    is_in_place = stock.name.partition(".")[0].endswith("_")
+
+    @hide_from_compiler
+    def guarded(*args: Any, **options: Any) -> Any:
+        if views.COPIES:
+            views.require_writable(args[0] if is_in_place else options["out"])
+        return stock(*args, **options)
+
+    return guarded
 
 
 @functools.cache
 def table() -> list[Override]:
-    """Raises if this PyTorch lacks one of the operators."""
+    """List every override. Raise if this PyTorch lacks one of the operators."""
     found = list(OTHERS)
     for op in OPERATORS.values():
         for names, writes in ((op.aten, None), (op.in_place, "self"), (op.out, "out")):
-            entries = [_override(op, n, key, writes=writes) for n in names for key in op.keys]
-            found += [_guarded(entry, writes) for entry in entries]
+            found += [_override(op, n, key, writes=writes) for n in names for key in op.keys]
         for name, function in op.gradient.items():
             found += [_override(op, name, key, function=function) for key in SPARSE_KEYS]
     taken = {(entry.name, entry.key) for entry in found}
     assert len(taken) == len(found), "two records override one kernel"
     for key in SPARSE_KEYS:
-        names = [name for name in in_place_operators(key) if not name.startswith(_UNGUARDED)]
-        stocks = [Override(x, key, lambda stock: stock) for x in names if (x, key) not in taken]
-        found += [_guarded(entry, "self") for entry in stocks]
+        names = [name for name in writing_operators(key) if not name.startswith(_UNGUARDED)]
+        found += [Override(name, key, _guard) for name in names if (name, key) not in taken]
     return found
 
 
-def _guarded(entry: Override, writes: str | None) -> Override:
-    """Refuses a write to a slice ahead of the kernel, whichever path that would take."""
-    position = int(entry.key in AUTOGRAD_KEYS)
-
-    def make(stock: Stock) -> Function:
-        kernel = entry.kernel(stock)
-
-        @hide_from_compiler
-        def guarded(*args: Any, **options: Any) -> Any:
-            if views.COPIES:
-                views.require_writable(args[position] if writes == "self" else options.get("out"))
-            return kernel(*args, **options)
-
-        return guarded
-
-    return entry._replace(kernel=make) if writes else entry
-
-
 def patch() -> None:
-    """Installs the overrides for the whole process. Does nothing if they are installed.
+    """Replace PyTorch's sparse kernels with ours, for the whole process.
+
+    ``import torchsparsefix`` does this already, unless ``TORCHSPARSEFIX_AUTOPATCH=0``. A second
+    call does nothing.
 
     >>> torchsparsefix.patch()
     >>> torchsparsefix.is_patched()
@@ -178,31 +132,39 @@ def patch() -> None:
         for (name, key, _), kernel in zip(table(), kernels, strict=True):
             library = libraries[name.split("::")[0]]
             library.register(name, key, kernel, with_keys=key in AUTOGRAD_KEYS)
-        for shim in SHIMS:
-            stock = shim.get()
-            _replaced.append((shim, stock, ours := shim.function(stock)))
-            shim.set(ours)
+        shims.install()
 
 
 def unpatch() -> None:
-    """Gives PyTorch its own kernels back. `torchsparsefix.ops` goes on working."""
+    """Give PyTorch its own kernels and Python functions back, for the whole process.
+
+    `ops` and prepared matrices go on working. A second call does nothing.
+
+    >>> torchsparsefix.unpatch()
+    >>> torchsparsefix.is_patched()
+    False
+    >>> torchsparsefix.patch()
+    """
     with _lock:
         while _installed:
             _installed.pop().close()
-        while _replaced:
-            shim, stock, ours = _replaced.pop()
-            if shim.get() is ours:  # or else the program has put its own function there
-                shim.set(stock)
+        shims.remove()
 
 
 def is_patched() -> bool:
-    """Whether the overrides are installed."""
+    """Return True if our kernels stand in for PyTorch's.
+
+    >>> torchsparsefix.is_patched()
+    True
+    """
     return bool(_installed)
 
 
 @contextlib.contextmanager
 def unpatched() -> Iterator[None]:
-    """Stock PyTorch, in every thread, for the length of a block.
+    """Run a block on unpatched PyTorch, and then restore the state from before it.
+
+    The switch is for the whole process, so other threads are unpatched for that time too.
 
     >>> with torchsparsefix.unpatched():
     ...     torchsparsefix.is_patched()

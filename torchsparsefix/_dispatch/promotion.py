@@ -73,17 +73,29 @@ def off_the_cpu(first: Array, *operands: Any, **options: Any) -> bool:
     return first.device.type != "cpu"
 
 
-def autocast_dtype(arrays: list[Array], lowers_alike: bool) -> torch.dtype | None:
-    """What autocast casts these operands to, if anything."""
+def _cast(operand: Any, dtype: torch.dtype) -> Any:
+    """Cast an operand. A cast between floats is linear, so a sparse one keeps its entries."""
+    if isinstance(operand, Parts):
+        values = operand.values.to(dtype)
+        return Parts(operand.layout, operand.shape, operand.pattern, values, operand.source)
+    return operand.to(dtype) if isinstance(operand, Tensor) else operand
+
+
+def autocast(
+    factors: list[Any], options: dict[str, Any], lowers_alike: bool
+) -> tuple[list[Any], dict[str, Any]]:
+    """Return the arguments in autocast's dtype. `lowers_alike` is the record's autocast rule."""
+    arrays = [x for x in (*factors, *options.values()) if isinstance(x, Array)]
     device, dtypes = arrays[0].device.type, {array.dtype for array in arrays}
-    if (
+    if not (
         torch.amp.is_autocast_available(device)
         and torch.is_autocast_enabled(device)
         and all(dtype.is_floating_point and dtype is not torch.float64 for dtype in dtypes)
         and (lowers_alike or len(dtypes) > 1)
     ):
-        return torch.get_autocast_dtype(device)
-    return None
+        return factors, options
+    dtype = torch.get_autocast_dtype(device)
+    return [_cast(x, dtype) for x in factors], {k: _cast(x, dtype) for k, x in options.items()}
 
 
 def from_numpy(value: Any) -> Any:

@@ -1,8 +1,59 @@
 """Chooses between stock's route and ours for a call on a GPU, from the table in `_stock`."""
 
+import threading
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._layouts.parts import COO
+from .._layouts.tensors import take_apart
+from .._primitives import calls
+from .._primitives.backends import may_use_stock, prefers_stock
 from .._stock.table import Row, rows_of
+from .arguments import Arguments, Options
+from .record import Function
+
+DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)
+
+
+class _Thread(threading.local):
+    is_in_stock = False  # stock's kernels call the overrides, which then pass straight through
+
+
+thread = _Thread()
 
 
 def routes_of(operator: str) -> list[Row]:
     """Return the operator's rows that hold on a GPU alone."""
     return [row for row in rows_of(operator) if row.gpu_only]
+
+
+def choose(rows: list[Row], operand: Tensor, args: Arguments, options: Options) -> Row | None:
+    """Return the row by which stock serves the call, if the route switch allows one."""
+    for row in rows if may_use_stock() else ():
+        if row.ours_first and not prefers_stock(operand.get_device(), True):
+            continue
+        if row.serves(*args, **options):
+            return row
+    return None
+
+
+def is_as_stock_assumes(tensor: Tensor) -> bool:
+    """Raise for a bad index. Return True if the tensor is sorted and unique wherever it says so."""
+    pattern = take_apart(tensor, True).pattern
+    calls.inspect(pattern)
+    return calls.is_canonical(pattern) or (tensor.layout is COO and not tensor.is_coalesced())
+
+
+def run_stock(row: Row, stock: Function, args: Arguments, options: Options, writes: bool) -> Any:
+    """Run a call on stock's kernels all the way down."""
+    try:
+        thread.is_in_stock = True
+        return stock(*args, **options)
+    except RuntimeError as error:  # what stock lacks, it refuses before any work
+        if writes or isinstance(error, DEVICE_ERRORS):
+            raise
+        return NotImplemented
+    finally:
+        thread.is_in_stock = False

@@ -6,6 +6,7 @@ from torch import Tensor
 
 from .._primitives.faults import compressed_fault, coordinate_fault
 from .._torch.arrays import coo_indices
+from .._torch.subclass import Operand
 from .parts import BY_COLUMNS, COO, is_sparse
 from .tensors import compressed_arrays, compressed_grid
 
@@ -26,6 +27,6 @@ def _fault(tensor: Tensor) -> str | None:
 def raise_if_invalid(operator: str, arguments: Iterable[tuple[str, object]]) -> None:
     for name, value in arguments:
         for item in value if isinstance(value, list | tuple) else (value,):
-            if is_sparse(item) and (fault := _fault(item)):
+            if not isinstance(item, Operand) and is_sparse(item) and (fault := _fault(item)):
                 message = f"{operator}: argument '{name}' is not a valid sparse tensor: {fault}"
                 raise RuntimeError(message) from None

@@ -6,21 +6,31 @@ import torch
 from torch import Tensor
 
 from .._primitives import calls
-from .._primitives.backends import is_gpu
+from .._primitives.backends import is_gpu, switches
 from .._primitives.facts import FLAGGED, VALID
 from .._primitives.pattern import Pattern
+from .._primitives.whole_calls import assemble
 from .._torch.arrays import assert_on_device, coo_indices, coo_values, new_compressed, new_coo
-from .parts import BLOCKED, BY_COLUMNS, COO, CSR, DTYPES, INT32_MAX, Parts, Shape, Unsupported
+from .._torch.state import is_below_autograd, without_autograd
+from .parts import BLOCKED, BY_COLUMNS, COO, CSC, CSR, DTYPES, INT32_MAX, Parts, Shape, Unsupported
 
 _INDEX_DTYPES = {torch.int32, torch.int64}
+_NATIVE_LAYOUTS = {COO: 0, CSR: 1, CSC: 2}  # as in csrc/cpu/fast_paths/sparse_tensors.cpp
 
 
 def compressed_arrays(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Return views of a compressed tensor's pointers, indices and values."""
     if tensor.requires_grad:
         tensor = tensor.detach()
-    if tensor.layout in BY_COLUMNS:
-        return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
-    return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    try:
+        if tensor.layout in BY_COLUMNS:
+            return tensor.ccol_indices(), tensor.row_indices(), tensor.values()
+        return tensor.crow_indices(), tensor.col_indices(), tensor.values()
+    except RuntimeError:  # autograd cannot tie an array from inference mode to an ordinary tensor
+        if is_below_autograd():
+            raise
+        with without_autograd():
+            return compressed_arrays(tensor)
 
 
 def compressed_grid(layout: torch.layout, shape: Shape, indices: Tensor, values: Tensor) -> Shape:
@@ -51,7 +61,7 @@ def take_apart(tensor: Tensor, may_wait: bool = False) -> Parts:
 
     With `may_wait`, a GPU raises for a bad batch instead of asserting.
     """
-    layout, shape = tensor.layout, tuple(tensor.shape)
+    layout, shape = tensor.layout, (*tensor.shape,)
     if tensor.dtype not in DTYPES:
         raise Unsupported(f"sparse tensors of {tensor.dtype} are not supported")
     if layout is COO:
@@ -99,6 +109,17 @@ def with_own_pattern(parts: Parts) -> Parts:
     if not (pattern.facts & VALID or is_gpu(parts.values)):
         calls.validate(pattern)
     return parts
+
+
+def new_tensor(parts: Parts) -> Tensor:
+    """Build a tensor that takes over the values, on index arrays that no other tensor uses."""
+    pattern, values, layout = parts.pattern, parts.values, _NATIVE_LAYOUTS.get(parts.layout)
+    is_simple = layout == 0 or (layout and values.dim() == 1 and len(parts.shape) == 2)
+    is_native = switches.are_short_paths_open and type(values) is Tensor and values.is_cpu
+    if not (is_simple and is_native and is_below_autograd()):
+        return put_together(with_own_pattern(parts))
+    arrays = pattern.pointers, pattern.indices, values
+    return assemble(layout, *arrays, parts.shape, pattern.facts, pattern.is_fresh)  # type: ignore[no-any-return]
 
 
 def put_together(parts: Parts) -> Tensor:

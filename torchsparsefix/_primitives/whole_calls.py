@@ -15,6 +15,12 @@ def _define(name: str, parameters: str, result: str = "Tensor?") -> Kernel:
 
 _ONE, _TWO, _INTO = "Tensor a", "Tensor a, Tensor b", "Tensor(a!) out"
 
+assemble = _define(
+    "assemble",
+    "int layout, Tensor? pointers, Tensor indices, Tensor values, int[] shape, int facts, "
+    "bool is_fresh",
+    "Tensor",
+)
 add = _define("add", _TWO)
 add_ = _define("add_", f"{_INTO}, Tensor b, float alpha", "bool")
 mul = _define("mul", _TWO)

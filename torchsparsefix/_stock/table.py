@@ -20,6 +20,7 @@ class Row(NamedTuple):
     source: str = ""  # PyTorch's files under aten/src/ATen/native/sparse that show it
     gpu_only: bool = False  # until our kernels are measured to be faster there
     in_mode: bool = False  # whether it holds in `sparse_mode()` too, and not in overrides alone
+    only_moves: bool = False  # it does no arithmetic, so it holds where our route is forced too
     ours_first: str = ""  # why our CUDA library goes first where there is one
 
 
@@ -33,12 +34,13 @@ def serves(
     *,
     gpu_only: bool = False,
     in_mode: bool = False,
+    only_moves: bool = False,
     ours_first: str = "",
 ) -> Callable[[T], T]:
     """Add a row that has the decorated function as its test. The arguments are `Row`'s fields."""
 
     def add(test: T) -> T:
-        ROWS.append(Row(operators, test, calls, source, gpu_only, in_mode, ours_first))
+        ROWS.append(Row(operators, test, calls, source, gpu_only, in_mode, only_moves, ours_first))
         return test
 
     return add

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .library import quickest
-from .version import find
+from .version import MissingName, find
 
 coo_indices, coo_values, entry_count, set_coalesced = (
     find(f"Tensor.{name}") for name in ("_indices", "_values", "_nnz", "_coalesced_")
@@ -22,9 +22,6 @@ _internal_overlap, _use_count = find("_debug_has_internal_overlap"), find("_C._s
 _storage_handle = find("UntypedStorage._cdata").__get__
 _coo = quickest("aten::_sparse_coo_tensor_unsafe")
 _compressed = quickest("aten::_sparse_compressed_tensor_unsafe")
-
-# A storage that only a sparse tensor uses is held by it, by our view and by the Python object.
-_PRIVATE_USE_COUNT = 3
 
 
 # The public constructors would switch the process's invariant checks while they run.
@@ -45,7 +42,31 @@ def is_expanded(dense: Tensor) -> bool:
     return not dense.is_contiguous() and _internal_overlap(dense) == 1
 
 
-def is_shared(array: Tensor) -> bool:
-    """Whether a dense tensor or NumPy uses a sparse tensor's array, given our one view of it."""
+def _users(array: Tensor) -> int:
     storage = array.untyped_storage()
-    return _use_count(_storage_handle(storage)) > _PRIVATE_USE_COUNT or not storage.resizable()
+    return _use_count(_storage_handle(storage))  # type: ignore[no-any-return]
+
+
+def _users_of_a_private_array() -> int:
+    """Count who holds the values of a new sparse tensor, given one view of them.
+
+    The count is an accident of PyTorch's. One too many, and `mul_` would overwrite values that the
+    caller holds. So it is measured here, and checked against values that a dense tensor shares.
+    """
+    values = torch.ones(1, device="cpu")
+    tensor = new_coo(torch.zeros(1, 1, dtype=torch.int64, device="cpu"), values, (1,), True)
+    shared = _users(coo_values(tensor).detach())
+    del values
+    private = _users(coo_values(tensor).detach())
+    if private != shared - 1:
+        raise MissingName("a use count that shows who shares a storage")
+    return private
+
+
+with find("_C._DisableTorchDispatch")():  # the import may run under a fake mode
+    _PRIVATE_USE_COUNT = _users_of_a_private_array()
+
+
+def is_shared(array: Tensor) -> bool:
+    """Return True if a dense tensor or NumPy uses a sparse tensor's array, given one view of it."""
+    return _users(array) > _PRIVATE_USE_COUNT or not array.untyped_storage().resizable()

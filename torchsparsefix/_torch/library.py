@@ -22,6 +22,7 @@ find("_C._SafeKernelFunction.call_boxed")
 
 Kernel = Callable[..., Any]
 Number = bool | int | float | complex
+_NUMBERS = (int, float, complex)
 
 
 class Library:
@@ -66,10 +67,14 @@ def parameters(name: str) -> list[Parameter]:
     ]
 
 
-def in_place_operators(key: str) -> list[str]:
-    """The ATen operators with a kernel of their own under `key` that write to their `self`."""
-    names = (name for name in _registered(key) if name.startswith("aten::"))
-    return sorted(name for name in names if name.partition(".")[0].endswith("_"))
+def writing_operators(key: str) -> list[str]:
+    """List the in-place and ``out=`` operators of ATen that have a kernel under `key`."""
+
+    def writes(name: str) -> bool:
+        base, _, suffix = name.partition(".")
+        return base.endswith("_") or (suffix.endswith("out") and parameters(name)[-1].name == "out")
+
+    return sorted(x for x in _registered(key) if x.startswith("aten::") and writes(x))
 
 
 def overload(name: str) -> Any:
@@ -90,6 +95,7 @@ class Stock:
         self.name, self.key = name, key
         self.keys = _KeySet(getattr(_Key, key))
         self.tensors = [parameter.is_tensor for parameter in parameters(name)]
+        self.tensor_slots = [slot for slot, is_tensor in enumerate(self.tensors) if is_tensor]
         self.exists = _has_kernel(name, key)
         kernel: Any = torch.library.get_kernel(name, key) if self.exists else None
         self.boxed: Kernel = kernel.call_boxed if self.exists else self._refuse
@@ -102,8 +108,8 @@ class Stock:
 
         Those have bare numbers for some tensors, which the dispatcher does not take back.
         """
-        for arg, is_tensor in zip(args, self.tensors, strict=False):
-            if is_tensor and isinstance(arg, Number):
+        for slot in self.tensor_slots:
+            if slot < len(args) and isinstance(args[slot], _NUMBERS):
                 return self.boxed(self.keys, *self._with_tensors(args), **kwargs)
         return self.boxed(self.keys, *args, **kwargs)
 

@@ -1,6 +1,9 @@
 // Each access is one call of the dispatcher, which the caller keeps below autograd.
 #include "sparse_tensors.h"
 
+#include "../support/dense.h"
+#include "../support/primitives.h"
+
 namespace sparsefix {
 namespace {
 
@@ -19,7 +22,34 @@ bool holds_any(const Tensor& tensor) {
   return ((code == dtype_code<Types>()) || ...);
 }
 
+// `new_tensor` of torchsparsefix/_layouts/tensors.py in one call. `code` is 0 for COO, 1 for CSR
+// and 2 for CSC. Index arrays that are not fresh, or not known to be valid, are copied and checked.
+Tensor assemble(int64_t code, OptionalTensor pointers, Tensor indices, Tensor values, Shape sizes,
+                int64_t facts, bool is_fresh) {
+  const Layout layout = code == 0 ? Layout::coo : code == 1 ? Layout::csr : Layout::csc;
+  bool flagged = Facts{facts}.has(Facts::kFlagged);
+  if (!Facts{facts}.valid()) {
+    Shape grid(sizes.begin(), sizes.begin() + (pointers ? 2 : indices.size(0)));
+    if (layout == Layout::csc) std::swap(grid[0], grid[1]);
+    if (is_fresh) {
+      const Entries pattern(pointers, indices, grid);
+      if (!is_canonical(pattern)) require_bounds(pattern), flagged = false;
+    } else {
+      std::tie(pointers, indices, facts) = copy(pointers, indices, grid);
+      flagged = flagged && Facts{facts}.canonical();
+    }
+  } else if (!is_fresh) {
+    if (pointers) pointers = duplicate(*pointers);
+    indices = duplicate(indices);
+  }
+  return put_together(layout, sizes, pointers ? *pointers : indices, indices, values, flagged);
+}
+
 }  // namespace
+
+STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
+  m.impl("_whole_assemble", TORCH_BOX(&assemble));
+}
 
 Layout layout_of(const Tensor& tensor) {
   int32_t code;
