@@ -1,9 +1,6 @@
 """Where dense tensors meet sparse gradients, and sparse tensors dense ones."""
 
-import itertools
-import sys
 import threading
-import traceback
 import types
 import warnings
 from typing import Any
@@ -12,18 +9,12 @@ import torch
 from torch import Tensor
 
 from .._layouts.parts import is_sparse
+from .._stock import formulas
 from .._torch.state import is_transforming
 from .node import Rule, record
 
 LARGE_GRADIENT_BYTES = 1 << 30
 _warned = threading.Event()
-
-
-def _package_frames() -> int:
-    """Count this package's frames between here and the program, for a warning's `stacklevel`."""
-    frames = traceback.walk_stack(sys._getframe(1))
-    callers = (frame.f_globals.get("__name__", "") for frame, _ in frames)
-    return len(list(itertools.takewhile(lambda name: name.startswith("torchsparsefix."), callers)))
 
 
 def warn_of_dense_gradient(*arguments: Tensor, **options: Any) -> None:
@@ -41,7 +32,7 @@ def warn_of_dense_gradient(*arguments: Tensor, **options: Any) -> None:
                 f"dense tensor of {size / 2**30:.1f} GiB. For a gradient at the stored entries "
                 "only, use torch.sparse.mm, torchsparsefix.ops.spmm or "
                 "`with torchsparsefix.sparse_mode():`.",
-                stacklevel=_package_frames() + 1,
+                stacklevel=formulas.stack_level(),
             )
 
 

@@ -24,8 +24,8 @@ def _softmax(ctx: Any, values: Tensor, p: Pattern, is_log: bool) -> Any:
     return out
 
 
-def _softmax_gradient(ctx: Any, grad: Tensor) -> tuple[Tensor]:
-    p, out = saved_with_pattern(ctx)
+def _softmax_gradient(ctx: Any, grad: Tensor, *saved: Any) -> tuple[Tensor]:
+    p, out = saved_with_pattern(ctx, saved)
     ones = out.new_ones(()).expand(p.shape[1], 1)
     totals = calls.spmm(p, grad if ctx.is_log else grad * out, ones)[:, 0]
     totals = calls.gather(totals, expand(p.pointers, p.count))
@@ -69,8 +69,8 @@ def _attention(ctx: Any, reference: Any, p: OwnedPattern, scale: float, *operand
     return fused.attention(p.pointers, p.indices, p.shape, *operands, scale, p.facts)
 
 
-def _attention_gradients(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    (p, *operands), needs = saved_with_pattern(ctx), ctx.needs_input_grad[3:-1]
+def _attention_gradients(ctx: Any, grad: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
+    (p, *operands), needs = saved_with_pattern(ctx, saved), ctx.needs_input_grad[3:-1]
     if torch.is_grad_enabled() or not fused.serves(grad):
         reference = functools.partial(ctx.reference, p, ctx.scale)
         return None, None, None, *_gradients(reference, operands, needs, grad)

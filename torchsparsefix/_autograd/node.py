@@ -6,8 +6,8 @@ A new gradient needs no class::
         save(ctx, factor)
         return values * factor
 
-    def _backward(ctx, grad):
-        return (grad * ctx.saved_tensors[0],)
+    def _backward(ctx, grad, factor):
+        return (grad * factor,)
 
     scaled = record(Rule(_forward, _backward), values, factor)
 """
@@ -29,9 +29,9 @@ class Rule(NamedTuple):
 
     # forward(ctx, *arguments) returns a tensor, or a tuple in which only the first has a gradient.
     forward: Callable[..., Any]
-    # backward(ctx, grad) returns the gradients of the leading arguments; the rest get None. It is
-    # not called without a gradient, and the gradient of a dense result is dense.
-    backward: Callable[[Any, Tensor], Sequence[Tensor | None]]
+    # backward(ctx, grad, *saved tensors) returns the gradients of the leading arguments; the rest
+    # get None. It is not called without a gradient, and the gradient of a dense result is dense.
+    backward: Callable[..., Sequence[Tensor | None]]
     # Whether `backward` builds a graph of its own. Others skip autograd's layers when they can.
     calls_autograd: bool = False
 
@@ -54,10 +54,11 @@ class Sparsefix(torch.autograd.Function):
         if grad is not None:
             if ctx.is_dense and grad.layout is not torch.strided:
                 grad = grad.to_dense()
+            saved = ctx.saved_tensors  # first, since a checkpoint runs the program's code for it
             is_recorded = torch.is_grad_enabled() or ctx.rule.calls_autograd
             # As in PyTorch's formulas, no subclass's `__torch_function__` sees these calls.
             with shielded() if is_recorded else without_autograd(), without_torch_function():
-                found = ctx.rule.backward(ctx, grad)
+                found = ctx.rule.backward(ctx, grad, *saved)
         return *found, *(None,) * (len(ctx.needs_input_grad) - len(found))
 
 

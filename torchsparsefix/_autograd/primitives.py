@@ -47,9 +47,9 @@ def _forward(ctx: Any, kernel: Callable[..., Any], plan: _Plan, *args: Any) -> A
     return output
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _backward(ctx: Any, grad: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
     plan = ctx.plan
-    known = dict(zip(plan.saved, ctx.saved_tensors, strict=True), **ctx.known)
+    known = dict(zip(plan.saved, saved, strict=True), **ctx.known)
     known["grad"], known["wanted"] = grad, plan.wanted
     for x in plan.patterns:
         arrays = known[f"{x}pointers"], known[f"{x}indices"]

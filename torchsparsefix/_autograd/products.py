@@ -42,8 +42,8 @@ def _forward(ctx: Any, a: Tensor, b: Tensor, bias: Factor, p: Pattern, form: For
         return form.multiply(p, a, b, bias)
 
 
-def _backward(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
-    found: Gradients = ctx.gradients(grad, *saved_with_pattern(ctx), ctx.shape)
+def _backward(ctx: Any, grad: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
+    found: Gradients = ctx.gradients(grad, *saved_with_pattern(ctx, saved), ctx.shape)
     return (*found, _by_tokens(grad).sum(0)) if ctx.needs_input_grad[2] else found
 
 
@@ -64,7 +64,7 @@ def product(form: Form, p: Pattern, a: Tensor, b: Tensor, bias: Factor = None) -
 
 def _spmm(transpose: bool, p: Pattern, values: Tensor, dense: Tensor, bias: None) -> Tensor:
     is_kept = transpose and isinstance(p, OwnedPattern)
-    if is_kept and not (dense.shape[1] == 1 and fused.serves(values)):  # one column is scattered
+    if is_kept and not (fused.serves(values) and dense.shape[1] == 1):  # one column is scattered
         (p, values), transpose = calls.transpose(p, values), False
     return KERNELS["_spmm"](p.pointers, p.indices, p.shape, values, dense, transpose, p.facts)  # type: ignore[no-any-return]
 

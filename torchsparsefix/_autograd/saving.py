@@ -1,7 +1,7 @@
 """Saving tensors and patterns for a backward pass, out of the reach of saved-tensor hooks."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -44,12 +44,11 @@ def save_with_pattern(ctx: Any, p: Pattern, *tensors: Tensor | None) -> None:
         save(ctx, p.pointers, p.indices, *tensors)
 
 
-def saved_with_pattern(ctx: Any) -> tuple[Any, ...]:
-    """Return what `save_with_pattern` was given."""
+def saved_with_pattern(ctx: Any, saved: Sequence[Any]) -> tuple[Any, ...]:
+    """Return what `save_with_pattern` was given, from the tensors that a backward function gets."""
     if ctx.pattern is not None:
-        return ctx.pattern, *ctx.saved_tensors
-    pointers, indices, *tensors = ctx.saved_tensors
-    return Pattern(pointers, indices, ctx.grid, ctx.facts), *tensors
+        return ctx.pattern, *saved
+    return Pattern(saved[0], saved[1], ctx.grid, ctx.facts), *saved[2:]
 
 
 def lasting(facts: int, indices: Tensor) -> int:

@@ -31,7 +31,7 @@ def _convert(ctx: Any, tensor: Tensor, conversion: Callable[[], Tensor]) -> Tens
 
 
 _CONSTRUCT = Rule(
-    _construct, lambda ctx, grad: (gradient_of_values(ctx, grad).reshape(ctx.given_shape),)
+    _construct, lambda ctx, *args: (gradient_of_values(ctx, *args).reshape(ctx.given_shape),)
 )
 _CONVERT = Rule(_convert, lambda ctx, grad: (_in_format(grad, ctx.format),))
 

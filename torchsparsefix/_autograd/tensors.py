@@ -31,15 +31,15 @@ def save_outline(ctx: Any, parts: Parts) -> None:
     ctx.outline, ctx.values_shape = (parts.layout, parts.shape), parts.values.shape
 
 
-def _saved(ctx: Any, values: Tensor) -> Parts:
+def _restored(ctx: Any, saved: Any, values: Tensor) -> Parts:
     layout, shape = ctx.outline
-    return Parts(layout, shape, saved_with_pattern(ctx)[0], values)
+    return Parts(layout, shape, saved_with_pattern(ctx, saved)[0], values)
 
 
-def gradient_of_values(ctx: Any, grad: Tensor) -> Tensor:
+def gradient_of_values(ctx: Any, grad: Tensor, *saved: Any) -> Tensor:
     """Read `grad` at the entries that `save_outline` saved, into memory that a leaf may keep."""
     outline = torch.empty((), dtype=grad.dtype, device=grad.device).expand(ctx.values_shape)
-    parts = _saved(ctx, outline)
+    parts = _restored(ctx, saved, outline)
     if grad.layout in SPARSE:
         return sample_sparse(unwrap(grad), parts)
     found = sample_factor(grad, parts.validated())
@@ -59,9 +59,9 @@ def _unwrap(ctx: Any, tensor: Tensor, parts: Parts) -> Tensor:
     return parts.values.detach()
 
 
-def _gradient_of_tensor(ctx: Any, grad: Tensor) -> Parts:
+def _gradient_of_tensor(ctx: Any, grad: Tensor, *saved: Any) -> Parts:
     """Put the gradient of a tensor's values on its pattern, with one entry for each position."""
-    parts = _saved(ctx, grad.contiguous())
+    parts = _restored(ctx, saved, grad.contiguous())
     if ctx.is_trusted:
         return parts
     if calls.is_canonical(parts.pattern):
@@ -83,8 +83,8 @@ def _wrap(ctx: Any, values: Tensor, parts: Parts) -> Tensor:
         return put_together(parts.with_entries(calls.copy(parts.pattern), values.detach()))
 
 
-_UNWRAP = Rule(_unwrap, lambda ctx, grad: (wrap(_gradient_of_tensor(ctx, grad)),))
-_WRAP = Rule(_wrap, lambda ctx, grad: (gradient_of_values(ctx, grad),))
+_UNWRAP = Rule(_unwrap, lambda *args: (wrap(_gradient_of_tensor(*args)),))
+_WRAP = Rule(_wrap, lambda *args: (gradient_of_values(*args),))
 
 
 def link(tensor: Tensor, parts: Parts) -> Parts:

@@ -1,1 +1,3 @@
 """Matrix products, sampled products and attention."""
+
+from . import checked  # noqa: F401

@@ -14,6 +14,8 @@ from ..._primitives.indexing import unravel
 
 
 class Batches:
+    """Turns the operands of these shapes into matrices, and their product back into a batch."""
+
     def __init__(self, a_shape: Shape, b_shape: Shape) -> None:
         batch = broadcast_shapes(a_shape[:-2], b_shape[:-2])
         self.shape = (*batch, a_shape[-2], b_shape[-1])
@@ -32,7 +34,7 @@ class Batches:
         return regroup(broadcast(b, self.b_shape), [self.b_inner, self.cols])
 
     def right_dense(self, b: Tensor) -> Tensor:
-        """Permuted so that the dimensions which make up the inner one come first."""
+        """Permute `b` so that the dimensions which make up the inner one come first."""
         return b[(None,) * (len(self.shape) - b.dim())].permute(self.rows + self.cols)
 
     def _sizes(self, dims: list[int]) -> list[int]:

@@ -4,7 +4,9 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
-from ..._dispatch.promotion import Array, shared
+import torch
+
+from ..._dispatch.promotion import Array, is_inexact, shared
 from ..._dispatch.record import OPERATORS, operator
 from ..._layouts.dense import densify
 from ..._layouts.parts import Parts
@@ -14,7 +16,7 @@ _WAY_OUT = "write it with @, * and sum"
 
 
 def _parse(equation: str, operands: Sequence[Array]) -> tuple[list[str], str, dict[str, int]]:
-    """The letters of each operand and of the result, and the size of each letter."""
+    """Return the letters of each operand and of the result, and the size of each letter."""
     left, arrow, result = equation.replace(" ", "").partition("->")
     terms, letters = left.split(","), left.replace(",", "")
     if len(operands) > 2 or "." in equation or any(len(set(x)) < len(x) for x in terms):
@@ -23,15 +25,17 @@ def _parse(equation: str, operands: Sequence[Array]) -> tuple[list[str], str, di
             f"subscript repeated in one; {_WAY_OUT}"
         )
     result = result if arrow else "".join(sorted(x for x in letters if letters.count(x) == 1))
-    is_whole = len(set(result) & set(letters)) == len(result) and all(map(str.isalpha, letters))
-    if not is_whole or list(map(len, terms)) != [x.dim() for x in operands]:
+    is_well_formed = len(set(result) & set(letters)) == len(result) and all(
+        map(str.isalpha, letters)
+    )
+    if not is_well_formed or list(map(len, terms)) != [x.dim() for x in operands]:
         shapes = [list(x.shape) for x in operands]
         raise RuntimeError(f"einsum(): '{equation}' does not fit operands of shapes {shapes}")
     sizes: dict[str, int] = {}
     for term, operand in zip(terms, operands, strict=True):
         for letter, size in zip(term, operand.shape, strict=True):
             if sizes.setdefault(letter, size) != size:
-                raise RuntimeError(
+                raise NotImplementedError(
                     f"einsum(): subscript {letter} has sizes {sizes[letter]} and {size}, and is "
                     f"not broadcast with a sparse operand; {_WAY_OUT}"
                 )
@@ -39,7 +43,7 @@ def _parse(equation: str, operands: Sequence[Array]) -> tuple[list[str], str, di
 
 
 def _arranged(a: Array, letters: str, wanted: str) -> Array:
-    """With the dimensions `wanted` in that order, and the others summed."""
+    """Put the dimensions `wanted` in that order, and sum over the others."""
     order = [letters.index(x) for x in wanted]
     summed = [dim for dim in range(a.dim()) if dim not in order]
     if not isinstance(a, Parts):
@@ -61,7 +65,7 @@ def _reshaped(a: Array, shape: Sequence[int]) -> Array:
 def _product(
     a: Array, b: Array, terms: list[str], result: str, sizes: dict[str, int]
 ) -> tuple[Array, str]:
-    """The product, with its letters."""
+    """Multiply two operands. Return the product and its letters."""
 
     def grouped(x: Array, term: str, *groups: str) -> Array:
         x = _arranged(x, term, "".join(groups))
@@ -82,11 +86,26 @@ def _product(
     return _reshaped(function(a, b, dtype=shared(a, b)), [sizes[x] for x in letters]), letters
 
 
+def _sums_integers(
+    operands: Sequence[Array], terms: list[str], result: str, sizes: dict[str, int]
+) -> bool:
+    """Return True if dense `einsum` calls `sum` on integers or Booleans, which gives int64.
+
+    It does so for a letter that only one operand has. With two operands it skips a size of 1.
+    """
+    letters = "".join(terms)
+    lone = [x for x in letters if letters.count(x) == 1 and x not in result]
+    is_summed = any(len(terms) == 1 or sizes[x] != 1 for x in lone)
+    return is_summed and not any(is_inexact(x.dtype) for x in operands)
+
+
 @operator("einsum", mode=["einsum"], title="`einsum`, in the mode")
 def einsum(equation: str, *given: Any) -> Array:
-    """The result is dense where a matrix product's is, and when at most one dimension is left."""
-    operands = given[0] if isinstance(given[0], Sequence) else given
+    """Evaluate `equation`. The result is dense where a product's is, or if it is a vector."""
+    operands: Any = given[0] if isinstance(given[0], Sequence) else given
     terms, result, sizes = _parse(equation, operands)
+    if _sums_integers(operands, terms, result, sizes):
+        operands = [x.to(torch.int64) for x in operands]
     a, letters = operands[0], terms[0]
     if len(operands) == 2:
         a, letters = _product(a, operands[1], terms, result, sizes)

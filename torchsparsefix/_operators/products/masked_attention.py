@@ -5,6 +5,7 @@ matrix of the batches and heads, so that each step is one call of a primitive.
 """
 
 import math
+import warnings
 
 import torch
 import torch.nn.functional as F
@@ -17,15 +18,20 @@ from ..._layouts.convert import convert
 from ..._layouts.elements import broadcast, broadcast_shapes, elements
 from ..._layouts.parts import CSR, Format, Parts, Shape, from_coordinates
 from ..._primitives import calls, fused
+from ..._primitives.backends import is_gpu
 from ..._primitives.facts import VALID
 from ..._primitives.indexing import expand, ravel
 from ..._primitives.owned import OwnedPattern, index_dtype
 from ..._primitives.pattern import COALESCED, Pattern
+from ..._stock import formulas
 from ..._torch.state import is_symbolic
+
+# Additive masks hide a position with -inf, with the dtype's minimum, or with a number such as this.
+_HIDING_BIAS = -9984.0  # -1e4 in bfloat16
 
 
 def _matrix(mask: Parts) -> Parts:
-    """A 2-D mask as canonical CSR. A prepared one is in order already, whatever its blocks."""
+    """Convert a 2-D mask to canonical CSR. Prepared blocks have no repeats to look for."""
     if mask.layout is CSR and mask.is_matrix:
         return mask.canonical()
     if mask.block and mask.pattern.is_owned:
@@ -38,7 +44,7 @@ def _matrix(mask: Parts) -> Parts:
 
 
 def _stacked(mask: Parts, shape: Shape) -> Parts:
-    """A mask for scores of this shape, as one canonical CSR matrix with a block for each head."""
+    """Broadcast a mask to `shape`, as one canonical CSR matrix with a block for each head."""
     *batch, rows, cols = shape
     grid = math.prod(batch) * rows, math.prod(batch) * cols
     mask = elements(broadcast(mask, shape), 0)
@@ -48,7 +54,7 @@ def _stacked(mask: Parts, shape: Shape) -> Parts:
 
 
 def _repeated(pattern: Pattern, heads: int) -> Pattern:
-    """A block-diagonal pattern with this one for each head."""
+    """Build a block-diagonal pattern with this one for each head."""
     if heads == 1:
         return pattern
     (rows, cols), count = pattern.shape, pattern.count
@@ -71,7 +77,7 @@ def _by_primitives(
     k: Tensor,
     v: Tensor,
 ) -> Tensor:
-    """Attention of heads that share a mask. `kept` is dropout's factors, or its probability."""
+    """Attend with heads that share a mask. `kept` is dropout's factors, or its probability."""
     shape, heads = (*q.shape[:-1], v.shape[-1]), math.prod(q.shape[:-2])
     pattern, bias = _repeated(pattern, heads), bias if heads == 1 else bias.repeat(heads)
     assert pattern.pointers is not None
@@ -118,6 +124,20 @@ def _scores_shape(query: Tensor, key: Tensor, value: Tensor, mask: Parts) -> Sha
     return shape
 
 
+def _warn_if_all_hidden(bias: Tensor) -> None:
+    """Warn of an additive mask that lost its zeros, unless looking would make the host wait."""
+    if is_gpu(bias) or bias.is_meta or is_symbolic() or not bias.numel():
+        return
+    bias = bias.detach()
+    if bias[(0,) * bias.dim()].item() <= _HIDING_BIAS and bias.max().item() <= _HIDING_BIAS:
+        warnings.warn(
+            "Every stored entry of this attention mask hides its position, and a sparse mask also "
+            "hides all that it does not store. to_sparse() drops the zeros of an additive mask, "
+            "which are the positions to keep: convert `mask == 0` instead.",
+            stacklevel=formulas.stack_level(),
+        )
+
+
 @operator(
     "attention",
     mode=["scaled_dot_product_attention"],
@@ -137,9 +157,11 @@ def attention(
     scale: float | None = None,
     enable_gqa: bool = False,
 ) -> Tensor:
-    """A Boolean mask keeps its true entries. A float one is the bias, and masks what it lacks."""
+    """Attend to the mask's entries: the true ones if it is Boolean, else all, with it as bias."""
     if isinstance(query, Parts) or isinstance(key, Parts) or isinstance(value, Parts):
-        raise RuntimeError("query, key and value must be dense; only attn_mask may be sparse")
+        raise NotImplementedError(
+            "query, key and value must be dense; only attn_mask may be sparse"
+        )
     assert isinstance(attn_mask, Parts)
     if is_causal:
         raise RuntimeError("attn_mask must not be set when is_causal=True")
@@ -147,10 +169,12 @@ def attention(
     require_same_device(query, attn_mask)
     is_boolean = attn_mask.dtype is torch.bool
     if not (dtype.is_floating_point and (is_boolean or attn_mask.dtype.is_floating_point)):
-        raise RuntimeError(
+        raise NotImplementedError(
             "attention needs floating-point operands and a Boolean or floating-point mask, "
             f"not {dtype} and {attn_mask.dtype}"
         )
+    if not is_boolean:
+        _warn_if_all_hidden(attn_mask.values)
     if enable_gqa:
         key, value = _grouped(query, key), _grouped(query, value)
     shape = _scores_shape(query, key, value, attn_mask)

@@ -16,7 +16,7 @@ from ..._layouts.parts import COO, CSC, CSR, HALVES, Format, Parts, Shape
 from ..._primitives import calls
 from ..._primitives.backends import is_gpu
 from ..._torch.state import is_tracked
-from .sparse_dense import dense_sparse, is_few, sparse_dense, widened
+from .sparse_dense import dense_sparse, is_few, matrix_times, sparse_dense, widened
 from .sparse_sparse import sparse_sparse
 
 _REDUCTIONS = {"sum": "sum", "mean": "mean", "amax": "amax", "amin": "amin"}
@@ -24,7 +24,7 @@ _REDUCTIONS |= {"max": "amax", "min": "amin"}  # stock PyTorch takes these too
 
 
 def matmul(a: Array, b: Array, reduce: str = "sum", *, keep_csc: bool = False) -> Array:
-    """The operands share a dtype. A product of CSC matrices is CSR, unless `keep_csc`."""
+    """Multiply operands of one dtype. A product of CSC matrices is CSR, unless `keep_csc`."""
     if reduce != "sum":
         if reduce not in _REDUCTIONS:
             raise RuntimeError(f"reduce must be 'sum', 'mean', 'amax' or 'amin', not {reduce!r}")
@@ -38,7 +38,7 @@ def matmul(a: Array, b: Array, reduce: str = "sum", *, keep_csc: bool = False) -
 
 
 def _for_reduction(operand: Array, reduce: str) -> Array:
-    """Repeats count as their sum in COO, and separately in a compressed layout."""
+    """Sum the repeats of COO. Those of a compressed layout count separately, as in stock."""
     if not isinstance(operand, Parts):
         return operand
     if operand.layout is COO:
@@ -57,7 +57,11 @@ def _require_multipliable(a: Shape, b: Shape) -> None:
 
 
 def _product(a: Array, b: Array, reduce: str) -> Array:
-    """A sparse result is in new arrays, with one element an entry."""
+    """Multiply by `matmul`'s shape rules. A sparse result has new arrays, and no blocks."""
+    if reduce == "sum" and type(a) is Parts and type(b) is not Parts and a.is_matrix:
+        shape = b.shape
+        if 0 < len(shape) <= 2 and shape[0] == a.shape[1]:
+            return matrix_times(a, b)  # type: ignore[arg-type]
     _require_multipliable(a.shape, b.shape)
     a_is_vector, b_is_vector = len(a.shape) == 1, len(b.shape) == 1
     left, right = a, b
@@ -70,7 +74,7 @@ def _product(a: Array, b: Array, reduce: str) -> Array:
     elif isinstance(right, Parts) and not isinstance(left, Parts):
         out = dense_sparse(left, right, reduce)
     elif reduce != "sum":
-        raise RuntimeError(f"reduce='{reduce}' needs one sparse and one dense operand")
+        raise NotImplementedError(f"reduce='{reduce}' needs one sparse and one dense operand")
     elif isinstance(left, Parts) and isinstance(right, Parts):
         product = sparse_sparse(left, right)
         if a_is_vector or b_is_vector:
@@ -86,6 +90,7 @@ def _product(a: Array, b: Array, reduce: str) -> Array:
 
 
 def _format(a: Parts, b: Parts, shape: Shape, keep_csc: bool) -> Format:
+    """Choose the format of a sparse product: stock's where it has one, or else that of `a`."""
     if a.layout is COO or len(shape) < 2:
         return Format(COO)
     index_dtype = widest_index_dtype(a, b)
@@ -98,7 +103,7 @@ def _format(a: Parts, b: Parts, shape: Shape, keep_csc: bool) -> Format:
 
 
 def _coefficient(name: str, value: Number, dtype: torch.dtype) -> Number:
-    """Converted as dense `addmm` converts it."""
+    """Convert `alpha` or `beta` as dense `addmm` does."""
     if dtype is torch.bool:
         return bool(value)
     if dtype.is_complex:
@@ -114,7 +119,10 @@ def _coefficient(name: str, value: Number, dtype: torch.dtype) -> Number:
 
 
 def addmm(c: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
-    """Sparse, in the format of `c`, if all three operands are. ``beta=0`` ignores NaN in `c`."""
+    """Return ``beta * c + alpha * a @ b``, where ``beta=0`` ignores NaN in `c`.
+
+    The result is sparse, in the format of `c`, if all three operands are.
+    """
     dtype = c.dtype
     beta, alpha = _coefficient("beta", beta, dtype), _coefficient("alpha", alpha, dtype)
     if isinstance(c, Tensor) and (shape := _shape_if_few(c, a, b, beta, alpha)):
@@ -143,6 +151,7 @@ def addmm(c: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
 
 
 def _widened(a: Array, b: Array) -> tuple[Array, Array]:
+    """Cast half-precision factors to float32, without casting dense rows that no entry meets."""
     _require_multipliable(a.shape, b.shape)
     if isinstance(a, Parts) and isinstance(b, Tensor):
         return widened(a, b)
@@ -153,7 +162,7 @@ def _widened(a: Array, b: Array) -> tuple[Array, Array]:
 
 
 def _times(tensor: Tensor, factor: Number) -> Tensor:
-    """A factor of 0 annihilates NaN too, and keeps the result in the autograd graph."""
+    """Scale a tensor. A factor of 0 annihilates NaN too, and keeps it in the autograd graph."""
     if factor == 0:
         return tensor.masked_fill(tensor.new_ones((), dtype=torch.bool), 0)
     return tensor if factor == 1 else tensor * factor
@@ -162,7 +171,7 @@ def _times(tensor: Tensor, factor: Number) -> Tensor:
 def _shape_if_few(
     c: Tensor | None, a: Array, b: Array, beta: Number, alpha: Number
 ) -> Shape | None:
-    """The result's shape, if it is best formed by adding to the few rows that entries touch."""
+    """Return the result's shape if it is best formed by adding to the few rows with entries."""
     sparse, dense, side = (a, b, 0) if isinstance(a, Parts) else (b, a, 1)
     if not (isinstance(sparse, Parts) and isinstance(dense, Tensor) and sparse.is_matrix):
         return None
@@ -180,7 +189,7 @@ def _shape_if_few(
 def _accumulate(
     out: Tensor, c: Tensor | None, a: Array, b: Array, beta: Number, alpha: Number
 ) -> None:
-    """``out = beta * c + alpha * a @ b``, where `_shape_if_few` says so."""
+    """Set ``out = beta * c + alpha * a @ b``, for operands that `_shape_if_few` accepts."""
     sparse: Array
     if isinstance(a, Parts):
         target, sparse, dense, transpose = out, a, b, a.layout is CSC
@@ -210,7 +219,7 @@ def _accumulate(
 def addmm_into(
     out: Tensor, c: Array | None, a: Array, b: Array, beta: Number, alpha: Number
 ) -> bool:
-    """Writes a product of few entries straight into a dense `out`. Returns whether it did."""
+    """Write a product of few entries straight into a dense `out`. Return True if it did."""
     if out.layout is not torch.strided or isinstance(c, Parts) or out.is_conj() or out.is_neg():
         return False
     beta, alpha = _coefficient("beta", beta, out.dtype), _coefficient("alpha", alpha, out.dtype)

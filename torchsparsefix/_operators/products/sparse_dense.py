@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._autograd.products import BLOCKS, LINEAR, SPMM_BY_COLUMNS, product
+from ..._autograd.products import BLOCKS, LINEAR, SPMM_BY_COLUMNS, SPMV, product
 from ..._layouts.convert import by_rows, convert
 from ..._layouts.elements import elements, transposed
 from ..._layouts.parts import (
@@ -17,6 +17,7 @@ from ..._layouts.parts import (
     BY_COLUMNS,
     COO,
     CSC,
+    CSR,
     HALVES,
     INT32_MAX,
     TRANSPOSED,
@@ -28,6 +29,7 @@ from ..._primitives.backends import is_gpu
 from ..._primitives.facts import VALID
 from ..._primitives.indexing import unravel
 from ..._primitives.pattern import Pattern
+from ..._torch.arrays import unmarked_view
 from ..._torch.state import is_symbolic, is_tracked
 from .batches import Batches
 
@@ -37,14 +39,17 @@ _SMALL_ELEMENTS = 1 << 14
 
 
 def is_few(a: Parts, rows: int, width: int) -> bool:
-    """Whether the entries of `a` leave most of a dense matrix of this size untouched."""
+    """Return True if the entries of `a` leave most of a dense matrix of this size untouched."""
     if a.pattern.is_owned and is_symbolic():  # which cannot follow the writes of those routes
         return False
     return rows * width > _SMALL_ELEMENTS and a.values.numel() * _ROWS_PER_ENTRY < rows
 
 
 def _with_a_column_for_each_entry(a: Parts) -> tuple[Parts, Tensor]:
-    """Also each entry's old column. Repeats stay apart."""
+    """Give each stored entry a separate column, so that only the dense rows in use are copied.
+
+    Return the new matrix and each entry's original column: ``new @ dense[columns]`` is the product.
+    """
     a = elements(a, 0)
     rows, cols = a.pattern.indices.unbind()
     coords = torch.stack([rows, torch.arange(a.count, device=a.device)])
@@ -52,17 +57,48 @@ def _with_a_column_for_each_entry(a: Parts) -> tuple[Parts, Tensor]:
 
 
 def widened(a: Parts, b: Tensor) -> tuple[Parts, Tensor]:
-    """Half-precision factors as float32 ones with the same product."""
+    """Convert half-precision factors to float32 ones that have the same product."""
     if b.dim() <= 2 and a.dim() == 2 and is_few(a, b.shape[0], math.prod(b.shape[1:])):
         a, cols = _with_a_column_for_each_entry(a)
         b = calls.gather(b, cols)
     return a.with_values(a.values.float()), b.float()
 
 
+def matrix_times(a: Parts, b: Tensor) -> Tensor:
+    """Multiply a matrix without blocks by a dense matrix or vector that fits it."""
+    transpose = a.layout is CSC
+    if b.dim() == 2:
+        return calls.spmm(a.pattern, a.values, b, transpose=transpose)
+    if fused.serves(b):
+        return product(SPMV[transpose], a.pattern, a.values, b)
+    return calls.spmm(a.pattern, a.values, b.unsqueeze(1), transpose=transpose).squeeze(1)
+
+
+def _stacked_rows(a: Parts, b: Tensor) -> Parts:
+    """Stack a CSR batch into one matrix, which is block diagonal if `b` has batches too."""
+    p, cols = a.pattern, a.shape[-1]
+    if b.dim() == 2:
+        return Parts(CSR, p.shape, p, a.values)
+    assert p.pointers is not None
+    count = math.prod(a.batch)
+    dtype = p.indices.dtype if count * cols <= INT32_MAX else torch.int64
+    shifts = torch.arange(count, dtype=dtype, device=a.device)[:, None] * cols
+    indices = (p.indices.view(count, -1) + shifts).flatten()
+    grid = p.shape[0], count * cols
+    stacked = Pattern(p.pointers.to(dtype), indices, grid, a.validated().order_facts)
+    return Parts(CSR, grid, stacked, a.values)
+
+
 def sparse_dense(a: Parts, b: Tensor, reduce: str, *, by_columns: bool = False) -> Tensor:
-    """With `by_columns` the result may be column-major, for a caller that will transpose it."""
+    """Multiply matrices or batches. `by_columns` allows a column-major result, to be transposed."""
     if len(a.shape) == 2 and b.dim() == 2 and a.dense_dim == 0:
         return _product(a, b, reduce, by_columns)
+    is_stacked = (
+        a.layout is CSR and a.dense_dim == 0 and a.batch and a.pattern.indices.is_contiguous()
+    )
+    if is_stacked and b.shape[:-2] in ((), a.batch) and a.count and b.is_contiguous():
+        out = _product(_stacked_rows(a, b), b.flatten(0, -2), reduce, False)
+        return unmarked_view(out, (*a.shape[:-1], b.shape[-1]))  # type: ignore[no-any-return]
     batches = Batches(a.shape, b.shape)
     if len(a.shape) > 2 or a.dense_dim:
         a = batches.left(a)
@@ -75,6 +111,7 @@ def sparse_dense(a: Parts, b: Tensor, reduce: str, *, by_columns: bool = False) 
 
 
 def dense_sparse(a: Tensor, b: Parts, reduce: str) -> Tensor:
+    """Multiply dense by sparse, as the transpose of the product of their transposes."""
     weight = transposed(b)
     if reduce == "sum" and (out := tiled_linear(a, weight, None)) is not None:
         return out
@@ -82,7 +119,7 @@ def dense_sparse(a: Tensor, b: Parts, reduce: str) -> Tensor:
 
 
 def tiled_linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Tensor | None:
-    """``x @ weight.T + bias`` in one kernel, if these operands of one dtype are ones it is for."""
+    """Return ``x @ weight.T + bias`` from one kernel, or None if it does not suit the operands."""
     shape, layout = weight.shape, weight.layout
     if layout is COO or len(shape) != 2 or weight.dense_dim or not fused.serves(weight.values):
         return None
@@ -99,6 +136,7 @@ def tiled_linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Tensor | None
 
 
 def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
+    """Multiply one sparse matrix of any layout by a dense one."""
     if reduce != "sum":
         return _reduced(by_rows(a), b, reduce)
     if a.layout in BLOCKED:
@@ -114,7 +152,7 @@ def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
 
 
 def _stacked_product(a: Parts, b: Tensor) -> Tensor:
-    """Row r of every block makes one CSR matrix; those matrices are stacked and multiplied."""
+    """Multiply blocks without a block kernel: row r of every block makes one CSR matrix."""
     pointers, indices, (height, width) = a.pattern.pointers, a.pattern.indices, a.block
     assert pointers is not None
     (rows, cols), lines = a.shape, a.pattern.shape[0]
@@ -129,12 +167,17 @@ def _stacked_product(a: Parts, b: Tensor) -> Tensor:
 
 
 def _reduced(a: Parts, b: Tensor, reduce: str) -> Tensor:
+    """Take the mean, maximum or minimum of the products in each row of a CSR matrix."""
     if reduce != "mean":
         if b.is_complex():
-            raise RuntimeError(f"reduce='{reduce}' needs an order, which {b.dtype} does not have")
+            raise NotImplementedError(
+                f"reduce='{reduce}' needs an order, which {b.dtype} does not have"
+            )
         return calls.spmm_extreme(a.pattern, a.values, b, minimum=reduce == "amin")
     if not (b.is_floating_point() or b.is_complex()):
-        raise RuntimeError(f"reduce='mean' needs a floating-point or complex dtype, not {b.dtype}")
+        raise NotImplementedError(
+            f"reduce='mean' needs a floating-point or complex dtype, not {b.dtype}"
+        )
     assert a.pattern.pointers is not None
     dtype, counts = b.dtype, a.pattern.pointers.diff().clamp_min_(1).unsqueeze(1)
     if dtype in HALVES:

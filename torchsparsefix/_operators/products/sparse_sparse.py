@@ -17,7 +17,7 @@ _SHORT_DIMENSION = 1 << 20
 
 
 def sparse_sparse(a: Parts, b: Parts) -> Parts:
-    """In new arrays, as CSR or COO."""
+    """Multiply two sparse matrices or batches, into new CSR or COO arrays."""
     if len(a.shape) == len(b.shape) == 2:
         if _is_sprawling(a, b):
             return _relabelled_product(elements(a, 0), elements(b, 0))
@@ -28,6 +28,7 @@ def sparse_sparse(a: Parts, b: Parts) -> Parts:
 
 
 def _is_sprawling(a: Parts, b: Parts) -> bool:
+    """Return True if an array as long as a dimension would dwarf the entries."""
     return max(*a.shape, *b.shape) > max(_SHORT_DIMENSION, a.values.numel() + b.values.numel())
 
 
@@ -39,6 +40,7 @@ def _row_product(a: Parts, b: Parts) -> Parts:
 
 
 def _relabelled_product(a: Parts, b: Parts) -> Parts:
+    """Multiply COO matrices after numbering the rows and columns in use from 0."""
     (a_rows, a_cols), (b_rows, b_cols) = a.pattern.indices, b.pattern.indices
     rows, a_rows = a_rows.unique(return_inverse=True)
     cols, b_cols = b_cols.unique(return_inverse=True)

@@ -11,7 +11,7 @@ from ..._dispatch.record import AUTOGRAD_KEYS, SPARSE_KEYS, declare, operator
 from ..._layouts.elements import transposed
 from ..._layouts.parts import COO, Parts
 from ..._primitives import whole_calls
-from .. import short_paths
+from . import fast_paths
 from .matmul import addmm, addmm_into, matmul
 from .sparse_dense import tiled_linear
 
@@ -19,10 +19,11 @@ _PRODUCT: dict[str, Any] = {"promotion": shared, "autocast": always, "sorts": Tr
 _BY_STOCKS_FORMULA = _PRODUCT | {"advice": warn_of_dense_gradient}
 _WITH_A_VECTOR = _BY_STOCKS_FORMULA | {"autocast": off_the_cpu}
 _OURS_TO_DIFFERENTIATE = _PRODUCT | {"keys": AUTOGRAD_KEYS + SPARSE_KEYS}
+_ADDMM, _ADDMV = fast_paths.added(whole_calls.mm), fast_paths.added(whole_calls.mv)
 
 
 def _require_dims(name: str, a: Array, b: Array, dims: tuple[int, int]) -> None:
-    """The stricter rules of `mm`, `mv` and `bmm`, which do not broadcast."""
+    """Apply the stricter shape rules of `mm`, `mv` and `bmm`, which do not broadcast."""
     if (a.dim(), b.dim()) != dims or (dims[0] == 3 and a.shape[0] != b.shape[0]):
         raise RuntimeError(
             f"{name} multiplies a {dims[0]}-D tensor by a {dims[1]}-D one"
@@ -45,7 +46,7 @@ def _addmm_into(
     "mm",
     aten=["mm"],
     out=["mm.out"],
-    short={"mm": whole_calls.mm, "mm.out": short_paths.mm_out},
+    short={"mm": whole_calls.mm, "mm.out": fast_paths.written(whole_calls.mm)},
     mode=["mm", "spmm"],
     into=_mm_into,
     title="`mm`",
@@ -92,7 +93,7 @@ def bmm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
     aten=["addmm"],
     in_place=["addmm_"],
     out=["addmm.out"],
-    short={"addmm": short_paths.addmm, "addmm_": short_paths.addmm_},
+    short={"addmm": _ADDMM} | dict.fromkeys(("addmm_", "addmm.out"), fast_paths.written(_ADDMM)),
     mode=["addmm"],
     into=_addmm_into,
     title="`addmm`",
@@ -115,7 +116,7 @@ declare(
     "sparse_addmm",
     added_mm,
     aten=["_sparse_addmm"],
-    short={"_sparse_addmm": short_paths.addmm},
+    short={"_sparse_addmm": _ADDMM},
     unsaved=(0, 2),
     title="`torch.sparse.addmm`",
     **_OURS_TO_DIFFERENTIATE,
@@ -127,6 +128,7 @@ declare(
     aten=["addmv"],
     in_place=["addmv_"],
     out=["addmv.out"],
+    short={"addmv": _ADDMV} | dict.fromkeys(("addmv_", "addmv.out"), fast_paths.written(_ADDMV)),
     mode=["addmv"],
     title="`addmv`",
     **_WITH_A_VECTOR,
@@ -148,7 +150,7 @@ _REDUCED = 'bool and integers for "mean"; complex for "amax" and "amin"'
 @operator(
     "sparse_mm",
     aten=["_sparse_mm", "_sparse_mm.reduce"],
-    short={"_sparse_mm": whole_calls.mm, "_sparse_mm.reduce": short_paths.reduced_mm},
+    short={"_sparse_mm": whole_calls.mm, "_sparse_mm.reduce": fast_paths.reduced_mm},
     unsaved=(1,),
     title="`torch.sparse.mm`, with `reduce`",
     refuses=_REDUCED,
