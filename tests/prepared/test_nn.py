@@ -73,7 +73,8 @@ def test_sparsify_swaps_by_the_share_of_zeros():
     assert not (model[1].training or model[1].values.requires_grad)
     assert int((model[1].bias == 0).sum()) == 4
     assert_close(model[1](x), x @ weight.T + model[1].bias)
-    by_default = [type(sparsify(pruned(nn.Linear(7, 7), amount))) for amount in (0.7, 0.8, 0.9)]
+    with pytest.warns(UserWarning, match="no layer to swap.* under 79% zeros"):
+        by_default = [type(sparsify(pruned(nn.Linear(7, 7), x))) for x in (0.7, 0.8, 0.9)]
     assert by_default == [nn.Linear, SparseLinear, SparseLinear]
 
 
@@ -117,8 +118,8 @@ def test_checkpoint_loads_into_a_layer_with_another_pattern(form, assign):
     values, old_graph, state = target[0].values, target(x), source.state_dict()
     assert all(type(x) is torch.Tensor and x.layout is torch.strided for x in state.values())
     target.load_state_dict(state, assign=assign)
-    for checkpoint in (state, source.state_dict(), target.state_dict()):
-        checkpoint["0.col_indices"].fill_(10**9)
+    state["0.col_indices"].fill_(10**9)  # which the target has copied, even with `assign`
+    source[0].col_indices.copy_(target[0].col_indices)
     assert (target[0].values is values) != assign and old_graph.requires_grad
     for model in (source, target):
         model(x).square().sum().backward()
@@ -209,9 +210,10 @@ def test_a_subclass_s_own_weight_is_used():
     assert Negated(torch.eye(3))(torch.ones(3)).tolist() == [-1, -1, -1]
 
 
-def test_values_of_another_shape_are_refused():
+@pytest.mark.parametrize("shape", [(3,), (2, 1), (2, 3, 1)])
+def test_values_of_another_shape_are_refused(shape):
     layer = SparseLinear(torch.eye(2))
-    layer.values = torch.nn.Parameter(torch.ones(2, 1, 1))
+    layer.values = torch.nn.Parameter(torch.ones(shape))
     with pytest.raises(RuntimeError, match=r"'values' must have shape \(2,\)"):
         layer(torch.ones(2))
 

@@ -1,19 +1,23 @@
-"""Prepared matrices: tensors that own their pattern, as one more way into the operators' records.
+"""Prepared matrices: tensors that own their pattern, and the sparse layer's use of them.
 
 | Module | Job |
 |---|---|
 | `matrix` | The tensor class, its link to autograd, and its way into `Parts` and back |
+| `contents` | The pattern and values, which a matrix's aliases share |
 | `create` | `prepare`, which is also what a saved matrix calls as it is loaded |
-| `entry` | The gate, for calls with a prepared operand |
-| `short_paths` | The usual products on the CPU, without the gate |
-| `functions` | PyTorch's Python calls: to a record, to the values, or to a plain copy |
+| `entry` | Each operator's gate, for calls with a prepared operand |
+| `functions` | PyTorch's Python calls: to a gate, to the values, or to an ordinary sparse copy |
 | `kernels` | The ATen calls that autograd and `torch.func` make on it themselves |
+| `writes` | In-place calls, and what makes a write through an alias arrive or raise |
+| `buffers` | A pattern that a module keeps in buffers, which anything may change |
+| `rewiring` | Moving values and an optimizer's state from one pattern to another |
 """
 
-from . import entry, functions, kernels, matrix, short_paths
+from . import entry, functions, kernels, matrix
 from .create import prepare
+from .matrix import Prepared
 
-__all__ = ["prepare"]
+__all__ = ["Prepared", "prepare"]
 
-matrix.ENTRIES.update(function=functions.call, kernel=kernels.call, direct=entry.direct)
-matrix.ENTRIES.update(load=prepare, matmul=short_paths.SHORT_PATHS["matmul"])
+matrix.ENTRIES.update(function=functions.call, kernel=kernels.call)
+matrix.ENTRIES.update(direct=entry.direct, load=prepare)

@@ -13,20 +13,30 @@ from .._layouts.diagnose import raise_if_invalid
 from .._layouts.parts import Parts, is_sparse
 from .._primitives.backends import is_gpu
 from .._torch import state
-from .matrix import Prepared, parts_of, prepared, released
-from .short_paths import SHORT_PATHS
+from .matrix import Prepared, parts_of
+
+
+class _Finished:
+    """Holds a sparse result, so that the gate does not take it for a dense one."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self.tensor = tensor
 
 
 def _finished(result: Any) -> Any:
-    """Parts on an owned pattern stay prepared."""
-    if isinstance(result, Parts):
-        if result.source is not None:
-            return result.source
-        is_matrix = result.dim() == 2 and result.dense_dim == 0
-        return prepared(result) if result.pattern.is_owned and is_matrix else released(result)
     if type(result) in (list, tuple):
         return type(result)(map(_finished, result))
-    return result.clone() if is_sparse(result) else result  # which may be on the owned arrays
+    if isinstance(result, Parts) and result.source is not None:
+        return _Finished(result.source)
+    if isinstance(result, Parts) or is_sparse(result):
+        return _Finished(Prepared._finish(None, result))  # type: ignore[arg-type]
+    return result
+
+
+def _opened(result: Any) -> Any:
+    if type(result) in (list, tuple):
+        return type(result)(map(_opened, result))
+    return result.tensor if type(result) is _Finished else result
 
 
 def tensors_in(values: Any) -> list[Tensor]:
@@ -77,7 +87,7 @@ class PreparedGate(Gate):
             raise NotImplementedError(f"{self.title} takes tangents only from torch.func.jvp")
         is_tracked = is_transforming or any(map(state.is_tracked, tensors))
         try:
-            return self._run(args, options, is_tracked, any(map(is_gpu, sparse)))
+            return _opened(self._run(args, options, is_tracked, any(map(is_gpu, sparse))))
         except (RuntimeError, IndexError):
             named = (*zip(self.names, args, strict=False), *options.items())
             raise_if_invalid(self.title, [x for x in named if any(x[1] is y for y in sparse)])
@@ -101,6 +111,4 @@ def gate_of(name: str, is_direct: bool = False) -> PreparedGate:
 
 def direct(name: str, args: Arguments, options: Options) -> Any:
     """Serves a call of `ops` or ``torch.ops.sparsefix``."""
-    short = None if options else SHORT_PATHS.get(name)
-    result = short(*args) if short else None
-    return gate_of(name, True).serve(args, options) if result is None else result
+    return gate_of(name, True).serve(args, options)

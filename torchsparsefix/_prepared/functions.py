@@ -1,47 +1,46 @@
 """Where each of PyTorch's Python calls goes when an argument is a prepared matrix.
 
-In order of choice: to a function here, to an operator's record, to the same call on a plain copy,
-or, if it computes no tensor, to PyTorch itself.
+In order of choice: to a function here, to an operator's record, to the same call on an ordinary
+sparse copy, or, if it computes no tensor, to PyTorch itself.
 """
 
-import contextlib
 import functools
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import has_torch_function_unary
 
-from .._dispatch import views
 from .._dispatch.gate import Arguments, Options
 from .._dispatch.mode import operator_of, sparse_mode
 from .._dispatch.record import OPERATORS
-from .._layouts.parts import Unsupported, is_sparse
-from .._torch.state import is_tracked
-from .._torch.subclass import map_instances
-from .._torch.tracing import returns_tensors
-from .create import prepare
+from .._layouts.parts import Parts, Unsupported
+from .._operators.reductions.segments import reduced_dims
+from .._torch.state import is_in_forward_mode, is_symbolic, is_tracing
+from .._torch.subclass import map_instances, without_torch_function
+from .._torch.tracing import may_break_graph, returns_tensors
+from . import writes
 from .entry import direct, gate_of
 from .matrix import (
+    DENSE_TYPES,
     Prepared,
-    adopt,
-    by_rows,
     flipped,
     is_aligned,
     moved,
     outline,
     parts_of,
-    plain,
     prepared,
+    shell,
+    unprepared,
 )
-from .short_paths import SHORT_PATHS
 
 Route = Callable[[Any, Arguments, Options], Any]
 
 # Calls that mean the same of a matrix as of its values.
 _OF_VALUES = """to type type_as cpu cuda clone detach contiguous pin_memory share_memory_
     bool byte char short int long half bfloat16 float double cfloat cdouble"""
-# Their records share a plain operand's index arrays with the result.
+# Their records share an ordinary operand's index arrays with the result.
 _CONVERSIONS = "to_sparse to_sparse_coo to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc"
 # Calls that ATen knows, but which concern the wrapper.
 _OF_THE_WRAPPER = {"requires_grad_", "detach_", "data", "grad"}
@@ -58,13 +57,30 @@ def _itself(func: Any, args: Arguments, options: Options) -> Any:
     return func(*args, **options)
 
 
-def on_plain_copies(func: Any, args: Arguments, options: Options) -> Any:
-    args, options = map_instances(Prepared, plain, (tuple(args), options))
+def _converted(func: Any, args: Arguments, options: Options) -> Any:
+    """Run a call in the mode, with an ordinary sparse copy of each prepared matrix."""
+    args, options = map_instances(Prepared, unprepared, (tuple(args), options))
     with sparse_mode():
         return func(*args, **options)
 
 
+def on_copies(func: Any, args: Arguments, options: Options) -> Any:
+    """Run a call as `_converted` does, and refuse writes to a result that aliases a copy."""
+    p = args[0] if args else options.get("input")
+    if not isinstance(p, Prepared):
+        return _converted(func, args, options)
+    copy = unprepared(p)
+    args, options = map_instances(Prepared, lambda x: copy if x is p else x, (tuple(args), options))
+    result = _converted(func, args, options)
+    if result is copy:
+        return p
+    if writes.shares_values(result, copy):
+        writes.protect(result, p)
+    return result
+
+
 def on_values(func: Any, args: Arguments, options: Options) -> Any:
+    """Apply a cast, a move or a copy to the values, and keep the pattern."""
     if not args or not isinstance(args[0], Prepared):
         return func(*args, **options)
     p, *others = args
@@ -78,90 +94,62 @@ def on_values(func: Any, args: Arguments, options: Options) -> Any:
 
 
 def transpose(func: Any, args: Arguments, options: Options) -> Any:
-    return flipped(args[0]) if args else on_plain_copies(func, args, options)
+    return flipped(args[0]) if args else on_copies(func, args, options)
 
 
 def _like(func: Any, args: Arguments, options: Options) -> Any:
-    """`zeros_like` and `empty_like` keep the pattern, unless asked for a layout or a leaf."""
+    """Keep the pattern in `zeros_like` and `empty_like`, unless asked for a layout or a leaf."""
     is_other = not args or options.get("layout") is not None or options.get("requires_grad")
-    return (on_plain_copies if is_other else on_values)(func, args, options)
+    return (on_copies if is_other else on_values)(func, args, options)
 
 
-def _require_writable(name: str, *tensors: Any) -> None:
-    views.require_writable(_holder(tensors[0]))
-    if any(isinstance(x, Tensor) and is_tracked(x) for x in tensors):
-        raise RuntimeError(
-            f"autograd cannot record {name} into a prepared matrix; use the out-of-place call"
-        )
-
-
-def copy(func: Any, args: Arguments, options: Options) -> Any:
-    """`copy_`, by which a buffer is loaded. A prepared destination takes the source's pattern."""
-    p, source = args[:2]
-    if not isinstance(p, Prepared):
-        return p.copy_(source.to_dense() if not is_sparse(p) else plain(source))
-    _require_writable("copy_", p, source)
-    if source.shape != p.shape:
-        raise RuntimeError(f"cannot copy shape {tuple(source.shape)} into {tuple(p.shape)}")
-    own, new = outline(p), outline(prepare(source))
-    if not is_aligned(own, new):
-        new = moved(by_rows(new), own.device)
-        if own.format != new.format or not own.pattern.has_arrays_of(new.pattern):
-            adopt(p, new.with_values(new.values.to(own.device, own.dtype, copy=True)))
-            return p
-    own.values.copy_(new.values)
-    return p
-
-
-def in_place(functional: Any, func: Any, args: Arguments, options: Options) -> Any:
-    """A write into a prepared matrix, which must keep its pattern."""
-    p = args[0]
-    if not isinstance(p, Prepared):
-        return func(*map_instances(Prepared, plain, tuple(args)), **options)
-    _require_writable(func.__name__, *args)
-    own = outline(p)
-    result = functional and call(functional, args, options)
-    if not (isinstance(result, Prepared) and is_aligned(own, outline(result))):
-        raise RuntimeError(
-            f"{func.__name__} could change the pattern of a prepared matrix, which is fixed; "
-            "write to its values(), or use the out-of-place call"
-        )
-    if not torch.can_cast(result.dtype, own.dtype):
-        raise RuntimeError(f"result type {result.dtype} can't be cast to {own.dtype}")
-    own.values.copy_(outline(result).values)
-    return p
-
-
-def _zero(func: Any, args: Arguments, options: Options) -> Any:
-    _require_writable("zero_", args[0])
-    outline(args[0]).values.zero_()
-    return args[0]
+def _in_place(functional: Any, func: Any, args: Arguments, options: Options) -> Any:
+    """Run an in-place call as the out-of-place `functional`, and write its result."""
+    if not args:  # the destination is a keyword, and `kernels` writes to it or refuses
+        return func(*args, **options)
+    if not isinstance(args[0], Prepared):
+        args, options = map_instances(Prepared, unprepared, (tuple(args), options))
+        return func(*args, **options)
+    writes.require_writable(func.__name__, *args, *options.values())
+    return writes.store(func.__name__, args[0], functional and call(functional, args, options))
 
 
 def _set_data(func: Any, args: Arguments, options: Options) -> Any:
     raise RuntimeError("the data of a prepared matrix cannot be assigned; use copy_()")
 
 
-def _holder(x: Tensor) -> Tensor:
-    """The plain tensor that has the values of `x`."""
-    return outline(x).values if isinstance(x, Prepared) else x
+def _values(func: Any, args: Arguments, options: Options) -> Any:
+    return args[0].values().detach() if func.__name__ == "_values" else args[0].values()
 
 
-def _by_short_path(short: Any, general: Route, func: Any, args: Arguments, options: Options) -> Any:
-    result = None if options else short(*args)
-    return general(func, args, options) if result is None else result
+def _sum(func: Any, args: Arguments, options: Options) -> Any:
+    """Sum. With `keepdim` that is sparse, as for CSR, unless no sparse tensor can exist here."""
+    gate = gate_of("sum")
+    if (is_symbolic() and not may_break_graph()) and (bound := gate.bind(args, options)):
+        given = dict(zip(("input", "dim", "keepdim"), bound[0], strict=False)) | bound[1]
+        if given.pop("keepdim", False):
+            p, dim = given.pop("input"), given.get("dim")
+            totals, reduced = gate.serve((p,), given), reduced_dims(dim, 2)
+            return totals.reshape([1 if d in reduced else p.shape[d] for d in range(2)])
+    return by_record("sum", func, args, options)
 
 
 def by_record(name: str, func: Any, args: Arguments, options: Options) -> Any:
+    """Send a call through the gate of the operator `name`, or to copies if that declines it."""
     gate = gate_of(name)
     if bound := gate.bind(args, options):
-        with contextlib.suppress(Unsupported):
+        try:
             result = gate.serve(*bound)
-            if gate.operator.view and args and gate.operator.view(*args, **options):
-                pieces = result if isinstance(result, list | tuple) else [result]
-                views.remember([*map(_holder, pieces)], _holder(args[0]))
-            return result
-    return on_plain_copies(func, args, options)
+        except Unsupported:
+            return on_copies(func, args, options)
+        if gate.operator.view and args and gate.operator.view(*args, **options):
+            if type(result) is type(args[0]) is Prepared:
+                parts = parts_of(args[0])
+                if is_aligned(outline(result), parts):  # such as ``p[:]``, which can be a true view
+                    return prepared(parts)
+            writes.protect(result, args[0])
+        return result
+    return on_copies(func, args, options)
 
 
 def _by_schema(name: str, func: Any, args: Arguments, options: Options) -> Any:
@@ -169,15 +157,17 @@ def _by_schema(name: str, func: Any, args: Arguments, options: Options) -> Any:
 
 
 @functools.cache
-def _own_routes() -> dict[Any, Route]:
+def _named_routes() -> dict[Any, Route]:
     routes: dict[Any, Route] = {}
     for names, route in (
         (_OF_VALUES, on_values),
         ("t", transpose),
-        (_CONVERSIONS, on_plain_copies),
+        (_CONVERSIONS, _converted),
         ("zeros_like empty_like", _like),
-        ("copy_", copy),
-        ("zero_", _zero),
+        ("values _values", _values),
+        ("sum", _sum),
+        ("copy_", writes.copy),
+        (writes.FILLS, writes.fill),
     ):
         for owner in (torch, Tensor):
             found = [getattr(owner, name, None) for name in names.split()]
@@ -188,7 +178,7 @@ def _own_routes() -> dict[Any, Route]:
 
 
 def _record(func: Any, name: str) -> str | None:
-    """The operator that `func` spells: by the names of the mode, or else by ATen's."""
+    """Find the operator that `func` spells: by the names of the mode, or else by ATen's."""
     usable = (x for x in OPERATORS.values() if x.function and not (x.creates or x.mode))
     namesakes = (x.name for x in usable if name in (y.partition(".")[0] for y in x.aten))
     return operator_of(func) or next(namesakes, None)
@@ -196,7 +186,7 @@ def _record(func: Any, name: str) -> str | None:
 
 @functools.lru_cache(maxsize=4096)
 def _route(func: Any) -> Route:
-    if route := _own_routes().get(func):
+    if route := _named_routes().get(func):
         return route
     name = getattr(func, "__name__", "")
     if str(func).startswith("sparsefix."):
@@ -204,16 +194,33 @@ def _route(func: Any) -> Route:
     if name in _OF_THE_WRAPPER or "." in name:
         return _itself
     if name in _AUGMENTED or name == "__setitem__":
-        return functools.partial(in_place, getattr(Tensor, _AUGMENTED.get(name, ""), None))
+        return functools.partial(_in_place, getattr(Tensor, _AUGMENTED.get(name, ""), None))
     if name.endswith("_") and not name.endswith("__") and returns_tensors(name):
-        return functools.partial(in_place, getattr(Tensor, name[:-1], None))
+        return functools.partial(_in_place, getattr(Tensor, name[:-1], None))
     if record := _record(func, name):
-        route, short = functools.partial(by_record, record), SHORT_PATHS.get(record)
-        return functools.partial(_by_short_path, short, route) if short else route
-    return on_plain_copies if name in _OPERATORS or returns_tensors(name) else _itself
+        return functools.partial(by_record, record)
+    return on_copies if name in _OPERATORS or returns_tensors(name) else _itself
+
+
+def can_skip_relay(x: Any, values: Any, bias: Any) -> bool:
+    """Return True if no mode, subclass or tracer needs to see a layer's call of `F.linear`."""
+    is_dense = type(x) in DENSE_TYPES and type(values) in DENSE_TYPES
+    if not is_dense or not (bias is None or type(bias) in DENSE_TYPES):
+        return False
+    return not (
+        has_torch_function_unary(x) or is_symbolic() or is_tracing() or is_in_forward_mode()
+    )
+
+
+def linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Any:
+    """Compute `F.linear` with no autograd nodes between the weight and its values."""
+    with without_torch_function():
+        return by_record("linear", torch.nn.functional.linear, (x, shell(weight), bias), {})
 
 
 def call(func: Any, args: Arguments, options: Options) -> Any:
+    """Serve one of PyTorch's Python calls."""
     if options and (isinstance(options.get("out"), Prepared) or options.get("inplace")):
         raise RuntimeError("a prepared matrix cannot be the destination of out= or inplace=True")
-    return _route(func)(func, args, options)
+    result = _route(func)(func, args, options)
+    return writes.joined(result, args, options) if type(result) is Prepared else result

@@ -5,7 +5,7 @@ would hide the wrapper's class, so there the values carry the transform and the 
 """
 
 import copy
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -24,30 +24,41 @@ from .._primitives.owned import OwnedPattern
 from .._primitives.pattern import packed_copy
 from .._torch import state
 from .._torch.state import hide_from_compiler
-from .._torch.subclass import Operand, without_torch_function
+from .._torch.subclass import Traceable, without_torch_function
 from .._torch.tracing import has_data, is_being_compiled, is_transformed, outside_transforms
+from .contents import Contents
 
 # What serves each kind of call. The package fills it, since those modules need this one.
 ENTRIES: dict[str, Callable[..., Any]] = {}
 
+DENSE_TYPES = (Tensor, torch.nn.Parameter)
+
 _ARRAYS = ("_entries", "_pointers", "_columns", "_t_pointers", "_t_columns", "_t_order")
 
 
-class Prepared(Operand):
-    """What `torchsparsefix.prepare` returns."""
+class Prepared(Traceable):
+    """A 2-D sparse matrix whose pattern was checked once, and which nothing else can change.
 
-    _entries: Tensor  # the values, in the pattern's order
-    _pattern: OwnedPattern
+    `torchsparsefix.prepare` makes one. The class is for annotations and `isinstance`. It is a
+    `torch.Tensor`, and every supported call takes it, patched or not, compiled or not. Gradients
+    lie at its stored entries. Beyond a tensor's methods it has `with_values`.
+
+    Raises:
+        TypeError: If the class is called.
+
+    Example:
+        >>> p = torchsparsefix.prepare(torch.eye(2).to_sparse())
+        >>> isinstance(p, torchsparsefix.Prepared), isinstance(p * 2, torchsparsefix.Prepared)
+        (True, True)
+    """
+
+    _contents: Contents
     _shape: tuple[int, ...]
     _is_flipped: bool  # whether the pattern's rows are this matrix's columns
+    _is_gradient = False  # whether autograd made it, on the pattern of the matrix that it is for
 
-    @hide_from_compiler
-    def __new__(cls, parts: Parts) -> Any:
-        assert isinstance(parts.pattern, OwnedPattern)
-        self = super().__new__(cls, parts.shape, parts.dtype, parts.device)
-        self._entries, self._pattern, self._shape = parts.values, parts.pattern, parts.shape
-        self._is_flipped = parts.layout in BY_COLUMNS
-        return self
+    def __new__(cls, *args: Any, **options: Any) -> Any:
+        raise TypeError("Prepared cannot be called; use torchsparsefix.prepare(matrix)")
 
     @classmethod
     @hide_from_compiler
@@ -68,12 +79,34 @@ class Prepared(Operand):
 
     @hide_from_compiler
     def __matmul__(self, other: Any) -> Any:
-        """An iteration on a small graph would spend a fifth of its time in PyTorch's relay."""
-        if not has_torch_function_unary(other):
+        """Multiply without PyTorch's relay, which takes a fifth of the time on a small graph."""
+        if type(other) in DENSE_TYPES and not has_torch_function_unary(other):
             with without_torch_function():
-                if (result := ENTRIES["matmul"](self, other)) is not None:
-                    return result
+                return ENTRIES["function"](Tensor.matmul, (self, other), {})
         return Tensor.__matmul__(self, other)
+
+    def _parts(self) -> Parts:
+        return parts_of(self)
+
+    def _finish(self, result: Parts | Tensor) -> Tensor:
+        """Keep a matrix on an owned pattern prepared, and give any other its own indices."""
+        if isinstance(result, Tensor):
+            return result.clone()
+        is_matrix = result.dim() == 2 and result.dense_dim == 0
+        return prepared(result) if result.pattern.is_owned and is_matrix else released(result)
+
+    @property
+    def _entries(self) -> Tensor:
+        """The values, in the pattern's order."""
+        return self._contents.values[self._is_flipped]  # type: ignore[no-any-return]
+
+    @_entries.setter
+    def _entries(self, values: Tensor) -> None:  # as the compiler does to make them contiguous
+        self._contents = Contents(self._pattern, values, self._is_flipped)
+
+    @property
+    def _pattern(self) -> OwnedPattern:
+        return self._contents.pattern
 
     _pointers = property(lambda self: self._pattern.pointers)
     _columns = property(lambda self: self._pattern.indices)
@@ -82,7 +115,7 @@ class Prepared(Operand):
     _t_order = property(lambda self: self._pattern.transposition()[1])
 
     def __tensor_flatten__(self) -> tuple[list[str], tuple[bool, int]]:
-        """Leaves out the longest row, so that another pattern needs no new compilation."""
+        """List the arrays. The longest row is left out, or each pattern would compile anew."""
         return list(_ARRAYS), (self._is_flipped, self._pattern.facts & BITS)
 
     @staticmethod
@@ -94,7 +127,9 @@ class Prepared(Operand):
         grid = (cols, rows) if is_flipped else (rows, cols)
         pattern = OwnedPattern(pointers, indices, grid, facts)
         pattern.keep_transposition(*flipped)
-        return Prepared(Parts(_layout(values, is_flipped), tuple(size), pattern, values))
+        if has_data(values):  # a graph may return one of its arguments, which is the caller's
+            values = values.detach()
+        return _borrowing(shell(Parts(_layout(values, is_flipped), tuple(size), pattern, values)))
 
     @property
     def layout(self) -> torch.layout:  # type: ignore[override]
@@ -109,32 +144,50 @@ class Prepared(Operand):
 
     @hide_from_compiler
     def values(self) -> Tensor:
-        """The stored values in row-major order. They are a view, unless `self` is a transpose."""
+        """Return the stored values in row-major order, differentiably.
+
+        Returns:
+            A view of shape (entries,) or (blocks, height, width); write to it to change the
+            matrix. For a transpose it is a reordered copy.
+
+        Example:
+            >>> torchsparsefix.prepare(torch.tensor([[0, 2], [3, 0]]).to_sparse()).values()
+            tensor([2, 3])
+        """
         with without_torch_function():
             values = by_rows(parts_of(self)).values
         return values.view_as(values) if values is self._entries else values
 
     @hide_from_compiler
     def with_values(self, values: Tensor) -> "Prepared":
-        """A matrix on the same pattern that holds `values`, uncopied and in row-major order."""
-        if not isinstance(values, Tensor) or is_sparse(values) or isinstance(values, Prepared):
-            raise TypeError("argument 'values' must be a dense tensor")
-        own = self._entries
-        if values.shape != own.shape or values.device != own.device or values.dtype not in DTYPES:
-            raise RuntimeError(
-                f"argument 'values' must have shape {tuple(own.shape)} and a supported dtype on "
-                f"{own.device}, but is {values.dtype} of {tuple(values.shape)} on {values.device}"
-            )
-        return prepared(Parts(_layout(own, False), self._shape, _row_pattern(self), values))
+        """Return a matrix on the same pattern with other values.
+
+        Args:
+            values: A dense tensor with the shape, order and device of `values()`, of any dtype.
+
+        Returns:
+            A prepared matrix that holds `values` uncopied, and is differentiable in them.
+
+        Raises:
+            TypeError: If `values` is no dense tensor.
+            RuntimeError: If it has another shape or device.
+
+        Example:
+            >>> p = torchsparsefix.prepare(torch.eye(2).to_sparse())
+            >>> p.with_values(torch.tensor([5, 7])).to_dense().tolist()
+            [[5, 0], [0, 7]]
+        """
+        require_values(values, self._entries.shape, self._entries.device)
+        return holding(_row_pattern(self), self._shape, values)
 
     @hide_from_compiler
     def crow_indices(self) -> Tensor:
-        """An int64 copy of the row pointers."""
+        """Return an int64 copy of the row pointers."""
         return _row_pattern(self).pointers.to(torch.int64, copy=True)
 
     @hide_from_compiler
     def col_indices(self) -> Tensor:
-        """An int64 copy of the column indices."""
+        """Return an int64 copy of the column indices."""
         return _row_pattern(self).indices.to(torch.int64, copy=True)
 
     def _nnz(self) -> int:
@@ -156,10 +209,10 @@ class Prepared(Operand):
         )
 
     def __deepcopy__(self, memo: dict[int, Any]) -> "Prepared":
-        """The pattern never changes, so the copy shares it."""
         if not self.is_leaf:
             raise RuntimeError("only a leaf of the autograd graph supports deepcopy")
-        new = Prepared(outline(self, copy.deepcopy(self._entries, memo)))
+        new = shell(outline(self))
+        new._contents = copy.deepcopy(self._contents, memo)
         new.requires_grad_(self.requires_grad)
         new.grad = copy.deepcopy(self.grad, memo)
         others = {name: x for name, x in vars(self).items() if name not in vars(new)}
@@ -167,10 +220,41 @@ class Prepared(Operand):
         return new
 
     def __reduce_ex__(self, protocol: Any) -> Any:
-        """Stored as the call of `prepare` on a plain matrix, so that loading checks it."""
+        """Store it as a call of `prepare` on a CSR or BSR tensor, so that loading checks it."""
         parts = by_rows(outline(self))
         parts = parts.with_entries(calls.copy(parts.pattern), parts.values.contiguous())
         return ENTRIES["load"], (put_together(parts),)
+
+
+@hide_from_compiler
+def shell(parts: Parts) -> Prepared:
+    """Wrap parts with an owned pattern as they are, with no link to autograd."""
+    values = parts.values
+    new: Prepared = Traceable.__new__(Prepared, parts.shape, values.dtype, values.device)
+    new._shape, new._is_flipped = parts.shape, parts.layout in BY_COLUMNS
+    new._contents = Contents(parts.pattern, values, new._is_flipped)  # type: ignore[arg-type]
+    return new
+
+
+def _borrowing(p: Prepared) -> Prepared:
+    p._contents.is_borrowed = True
+    return p
+
+
+def require_values(values: Any, size: Sequence[int], device: torch.device) -> None:
+    """Raise unless `values` is a dense tensor of this size on this device."""
+    if not isinstance(values, Tensor) or is_sparse(values) or isinstance(values, Prepared):
+        raise TypeError("argument 'values' must be a dense tensor")
+    if values.shape != size or values.device != device or values.dtype not in DTYPES:
+        raise RuntimeError(
+            f"argument 'values' must have shape {tuple(size)} and a supported dtype on "
+            f"{device}, but is {values.dtype} of {tuple(values.shape)} on {values.device}"
+        )
+
+
+def holding(pattern: OwnedPattern, shape: tuple[int, ...], values: Tensor) -> Prepared:
+    """Return the matrix with this pattern of rows that holds a user's `values` uncopied."""
+    return _borrowing(prepared(Parts(_layout(values, False), shape, pattern, values)))
 
 
 def _layout(values: Tensor, is_flipped: bool) -> torch.layout:
@@ -183,31 +267,27 @@ def _row_pattern(p: Prepared) -> OwnedPattern:
 
 
 def by_rows(parts: Parts) -> Parts:
-    """Compressed parts as CSR or BSR."""
+    """Return compressed parts as CSR or BSR."""
     if parts.layout not in BY_COLUMNS:
         return parts
     return convert(parts, parts.format._replace(layout=TRANSPOSED[parts.layout]))
 
 
 def outline(p: Prepared, values: Tensor | None = None) -> Parts:
-    """The parts of `p` as it holds them, outside autograd, or with other `values`."""
-    values = p._entries if values is None else values
-    return Parts(_layout(values, p._is_flipped), p._shape, p._pattern, values)
+    """Return the parts of `p` outside autograd, with other `values` if they are given."""
+    contents = p._contents
+    values = contents.values[p._is_flipped] if values is None else values
+    return Parts(_layout(values, p._is_flipped), p._shape, contents.pattern, values)
 
 
 def moved(parts: Parts, device: torch.device) -> Parts:
-    """With the owned pattern on `device`. The values stay where they are."""
+    """Move the owned pattern to `device`. The values stay where they are."""
     assert isinstance(parts.pattern, OwnedPattern)
     return parts.with_entries(parts.pattern.to(device), parts.values)
 
 
-def adopt(p: Prepared, parts: Parts) -> None:
-    """Makes `p` hold other parts of its own shape, dtype and device."""
-    vars(p).update(vars(Prepared(parts)))
-
-
 def is_aligned(a: Parts, b: Parts) -> bool:
-    """Whether the values of two prepared matrices are known to pair up by position."""
+    """Return True if the values of two prepared matrices are known to pair up by position."""
     return (
         a.format == b.format
         and isinstance(a.pattern, OwnedPattern)
@@ -216,7 +296,7 @@ def is_aligned(a: Parts, b: Parts) -> bool:
 
 
 def values_at(source: Tensor, parts: Parts) -> Tensor:
-    """What a dense, sparse or prepared matrix holds at the entries of `parts`."""
+    """Return what a dense, sparse or prepared matrix holds at the entries of `parts`."""
     if not isinstance(source, Prepared) and not is_sparse(source):
         return sample_dense(source, parts).expand(parts.values.shape)
     found = parts_of(source) if isinstance(source, Prepared) else unwrap(source)
@@ -227,7 +307,7 @@ def values_at(source: Tensor, parts: Parts) -> Tensor:
 
 
 class SparsefixValues(torch.autograd.Function):
-    """From the wrapper to its values."""
+    """Takes the values out of a wrapper, and wraps their gradient."""
 
     @staticmethod
     def forward(ctx: Any, p: Prepared) -> Tensor:
@@ -241,17 +321,19 @@ class SparsefixValues(torch.autograd.Function):
             return None
         # A leaf keeps these values and adds to them, so they must be its alone.
         values = packed_copy(grad.to_dense() if is_sparse(grad) else grad)
-        return prepared(Parts(*ctx.outline, values))  # type: ignore[call-arg]
+        gradient = prepared(Parts(*ctx.outline, values))  # type: ignore[call-arg]
+        gradient._is_gradient = True
+        return gradient
 
 
 class SparsefixPrepared(torch.autograd.Function):
-    """From values to a wrapper."""
+    """Wraps values, and reads any gradient at their entries."""
 
     @staticmethod
     def forward(ctx: Any, values: Tensor, parts: Parts) -> Tensor:
         ctx.outline, ctx.size = (parts.layout, parts.shape, parts.pattern), values.shape
         ctx.set_materialize_grads(False)
-        return Prepared(parts.with_values(values.detach()))
+        return shell(parts.with_values(values.detach()))
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
@@ -263,7 +345,7 @@ class SparsefixPrepared(torch.autograd.Function):
 
 
 def parts_of(p: Prepared) -> Parts:
-    """The parts, with values that lead back to `p`."""
+    """Return the parts, with values whose gradients lead back to `p`."""
     if not state.is_tracked(p):
         return outline(p)
     with outside_transforms():
@@ -271,28 +353,28 @@ def parts_of(p: Prepared) -> Parts:
 
 
 def prepared(parts: Parts) -> Prepared:
-    """The matrix of parts with an owned pattern, whose gradient leads back to their values."""
+    """Wrap parts with an owned pattern in a matrix whose gradient leads back to their values."""
     values = parts.values
     if is_transformed(values):
-        return Prepared(parts)
+        return shell(parts)
     with outside_transforms():
         if state.is_tracked(values) or state.has_tangent(values):
             return SparsefixPrepared.apply(values, parts)  # type: ignore[no-any-return]
-        return Prepared(parts.with_values(values.detach()))
+        return shell(parts.with_values(values.detach()))
 
 
 def flipped(p: Prepared) -> Prepared:
-    """The transpose, on the same values."""
+    """Return the transpose, on the same values."""
     return prepared(transposed(parts_of(p)))
 
 
 def released(parts: Parts) -> Tensor:
-    """A plain sparse tensor, with int64 indices that no prepared matrix uses."""
+    """Return an ordinary sparse tensor, with int64 indices that no prepared matrix uses."""
     pattern = parts.pattern
     if state.is_transforming() or not has_data(pattern.indices):
         raise NotImplementedError(
-            "this call on a prepared matrix needs a plain sparse tensor, which torch.compile and "
-            "torch.func cannot hold; use its values() and with_values()"
+            "this call on a prepared matrix needs an ordinary sparse tensor, which torch.compile "
+            "and torch.func cannot hold; use its values() and with_values()"
         )
     if pattern.pointers is not None:
         rows, cols = (x.to(torch.int64, copy=True) for x in (pattern.pointers, pattern.indices))
@@ -300,13 +382,13 @@ def released(parts: Parts) -> Tensor:
     return wrap(parts)
 
 
-def plain(p: Prepared) -> Tensor:
-    """`p` as a CSR or BSR tensor of its own."""
+def unprepared(p: Prepared) -> Tensor:
+    """Copy `p` into an ordinary CSR or BSR tensor."""
     parts = by_rows(parts_of(p))
     return released(parts.with_values(packed_copy(parts.values)))
 
 
 def blank(parts: Parts) -> Prepared:
-    """A matrix that is kept for its pattern alone. Its values take no memory."""
+    """Return a matrix that is kept for its pattern alone. Its values take no memory."""
     true = torch.ones((), dtype=torch.bool, device=parts.pattern.indices.device)
-    return Prepared(parts.with_values(true.expand(parts.values.shape)))
+    return shell(parts.with_values(true.expand(parts.values.shape)))

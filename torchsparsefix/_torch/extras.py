@@ -8,60 +8,75 @@ from torch import Tensor
 
 from .version import find
 
-for _method in ("_apply", "_save_to_state_dict", "_load_from_state_dict"):
+for _method in ("_apply", "_load_from_state_dict"):
     find(f"nn.Module.{_method}")
 
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
+_HOOK_OPTIONS = (
+    "_forward_hooks_with_kwargs",
+    "_forward_hooks_always_called",
+    "_forward_pre_hooks_with_kwargs",
+    "_is_full_backward_hook",
+)
 
 
 def hooks_of(module: torch.nn.Module) -> list[Any]:
+    """List the hooks that run around a module's forward and backward passes."""
     return [hook for name in _HOOKS for hook in getattr(module, name).values()]
 
 
-def resize(parameter: Tensor, shape: torch.Size) -> None:
-    """Gives a parameter new memory of another shape. An optimizer that holds it still does.
+def hand_over_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
+    """Give those hooks to a module that replaces `old`. Their handles still remove them."""
+    vars(new).update({name: getattr(old, name) for name in (*_HOOKS, *_HOOK_OPTIONS)})
+
+
+def replace_data(parameter: Tensor, new: Tensor) -> None:
+    """Give a parameter other memory, of any shape. An optimizer that holds it still does.
 
     Autograd remembers the old shape while an old graph lives, unless the dtype changes.
     """
-    new = parameter.new_empty(shape)
     parameter.grad = None
     parameter.data = new.new_empty(0, dtype=torch.half if new.dtype is torch.float else torch.float)
     parameter.data = new
 
 
-class ModuleWithExtras(torch.nn.Module):
-    """A module with state that is neither a parameter nor a buffer, and may resize the former."""
+class ModuleWithIndices(torch.nn.Module):
+    """A module with buffers of indices, which no cast changes and a checkpoint may resize."""
 
-    def _follow_parameters(self) -> None:
-        """Called after the parameters were moved, cast or loaded."""
+    _INDICES: tuple[str, ...] = ()  # the buffers' names
+    _parked: tuple[Tensor, ...] = ()  # what they held before the module went to the meta device
 
-    def _extras(self) -> dict[str, Tensor]:
-        """What the state dict holds beside the parameters."""
-        raise NotImplementedError
+    def _arrays(self) -> list[Any]:
+        """Return the buffers of indices, sooner than attribute lookups would."""
+        buffers = self._buffers
+        return [buffers[name] for name in self._INDICES]
 
-    def _load_extras(self, state: dict[str, Any]) -> list[str]:
-        """Takes its own keys out of `state`, and returns the missing ones.
+    def _before_load(self, state: dict[str, Any]) -> None:
+        """Check this module's part of a checkpoint, edit it, and make room for it.
 
-        It raises RuntimeError to refuse the state, and then no parameter is loaded either.
+        Raise RuntimeError to refuse it, and then nothing of this module is loaded.
         """
         raise NotImplementedError
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Any:
+        """Take only the device from `fn`, which may be a cast or `to_empty`'s `empty_like`."""
+        held = self._arrays()
+        sources = self._parked if self._parked and held[0].is_meta else held
         super()._apply(fn, recurse)
-        self._follow_parameters()
+        for name, old, source, new in zip(
+            self._INDICES, held, sources, self._arrays(), strict=True
+        ):
+            if new is not old and not source.is_meta:
+                self._buffers[name] = source.to(new.device)
+        self._parked = tuple(sources) if self._arrays()[0].is_meta else ()
         return self
 
-    def _save_to_state_dict(self, destination: Any, prefix: str, keep_vars: bool) -> None:
-        super()._save_to_state_dict(destination, prefix, keep_vars)
-        destination.update({prefix + name: x for name, x in self._extras().items()})
-
     def _load_from_state_dict(self, state_dict: Any, prefix: str, *others: Any) -> None:  # type: ignore[override]
-        _, _, missing, _, errors = others
-        own = {k.removeprefix(prefix): x for k, x in state_dict.items() if k.startswith(prefix)}
+        *_, errors = others
+        state = {k.removeprefix(prefix): x for k, x in state_dict.items() if k.startswith(prefix)}
         try:
-            missing += [prefix + name for name in self._load_extras(own)]
+            self._before_load(state)
         except RuntimeError as error:
             errors.append(f"While loading {prefix.rstrip('.') or type(self).__name__}: {error}")
             return
-        super()._load_from_state_dict({prefix + k: x for k, x in own.items()}, prefix, *others)
-        self._follow_parameters()
+        super()._load_from_state_dict({prefix + k: x for k, x in state.items()}, prefix, *others)

@@ -1,6 +1,7 @@
 """Stepping outside PyTorch's transforms and tracers, and what the dispatcher knows of a name."""
 
 import contextlib
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -21,34 +22,41 @@ _NOTHING = contextlib.nullcontext()
 
 
 def outside_transforms() -> contextlib.AbstractContextManager[Any]:
-    """A context in which `torch.func` sees nothing, for work on tensors that it has not wrapped."""
+    """Return a context that `torch.func` does not see, for tensors that it has not wrapped."""
     return _without_transforms() if is_transforming() else _NOTHING
 
 
 @contextlib.contextmanager
 def unobserved() -> Iterator[None]:
-    """A context whose results may be kept: no transform, mode or inference mode marks them."""
+    """Suspend transforms, dispatch modes and inference mode, so that results may be kept."""
     modes = _without_modes() if _mode_count() else _NOTHING
     with outside_transforms(), modes, torch.inference_mode(False):
         yield
 
 
 def has_data(tensor: Tensor) -> bool:
-    """Whether `tensor` is neither a tracer's stand-in nor a transform's wrapper."""
+    """Return True if `tensor` is neither a tracer's stand-in nor a transform's wrapper."""
     return type(tensor) is Tensor and not is_transformed(tensor)
 
 
 def is_being_compiled() -> bool:
-    """Whether this thread is inside the compiler, as opposed to running what it compiled."""
+    """Return True if this thread is inside the compiler, and not running what it compiled."""
     return _compilation() is not None
 
 
+def may_break_graph() -> bool:
+    """Return True if `torch.compile` is tracing, and would run a call that raises eagerly."""
+    tracer = sys.modules.get("torch._dynamo.symbolic_convert")
+    running = getattr(getattr(tracer, "tls", None), "current_tx", None)
+    return running is not None and not running.one_graph
+
+
 def returns_tensors(name: str) -> bool:
-    """Whether ATen has an operator of this name that gives a tensor."""
+    """Return True if ATen has an operator of this name that gives a tensor."""
     results = (x for schema in _schemas(f"aten::{name}") for x in schema.returns)
     return any("Tensor" in str(x.type) for x in results)
 
 
 def aten_name(overload: Any) -> str:
-    """The name of an operator's overload as records give it, such as ``add.Tensor``."""
+    """Return the name of an operator's overload as records give it, such as ``add.Tensor``."""
     return str(overload.name()).partition("::")[2]
