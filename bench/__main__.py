@@ -18,14 +18,15 @@ from .harness.timing import WrongResult
 from .rivals.peers import Peers
 
 _DEFAULT_FOLDER = Path("../shared/data")
-_GPU_FILTER = "/(power-law|uniform|stencil)$|^small"
+_GPU_FILTER = "/(power-law|uniform|stencil)$|^step"
 _NAMES = f"""
 A case is named ROW/VARIANT/MATRIX, as in csr-dense/width-64/stencil, or ROW/MATRIX.
 Rows: {", ".join(rows.ROWS)}.
 Matrices: power-law, uniform, stencil, pruned, tiny, and each file by its name.
 -k ^job chooses the calls of jobs, -k ^whole the whole jobs, and
 -k '^csr-(dense|vector|csr|gradients)' the plain products.
--k ^small chooses the small calls, and -k ^few the few entries, which have a dtype for a matrix.
+-k ^small chooses every call that stock serves (small-40 is one size), and -k ^few the few entries,
+which have a dtype for a matrix.
 With --device cuda and neither -k nor a path, the filter is {_GPU_FILTER}.
 The other measurements are import and memory/{{{",".join(footprint.WORKLOADS)}}}.
 """

@@ -135,28 +135,28 @@ def _mean(given: Operands, layout: str) -> Case:
     return Case(both(lambda: torch.sparse.mm(a, given.table, "mean")), expected)
 
 
-SPELLINGS: dict[str, tuple[str, Callable[..., Case]]] = {
-    "few-mm": ("torch.mm(a, x)", _multiplied(torch.mm)),
-    "few-matmul": ("a @ x", _multiplied(operator.matmul)),
-    "few-sparse-mm": ("torch.sparse.mm(a, x)", _multiplied(torch.sparse.mm)),
-    "few-sparse-addmm": ("torch.sparse.addmm(y, a, x)", _added(torch.sparse.addmm)),
-    "few-addmm": ("torch.addmm(y, a, x)", _added(torch.addmm)),
-    "few-in-place": ("y.addmm_(a, x)", _written(Tensor.addmm_)),
-    "few-large-in-place": ("x.addmm_(a, y)", _large_destination),
-    "few-out": ("torch.mm(a, x, out=y)", _written(lambda y, a, x: torch.mm(a, x, out=y))),
-    "few-mv": ("torch.mv(a, x)", _vector),
-    "few-sparse-features": ("F.linear(a, x)", _sparse_features),
-    "few-sparse-weight": ("F.linear(x, a)", _sparse_weight),
-    "few-reversed": ("x @ a", _reversed),
-    "few-transposed-dense": ("a @ x.t()", _transposed_dense),
-    "few-transposed-sparse": ("a.t() @ x", _transposed_sparse),
-    "few-bmm": ("torch.bmm(a, x.expand(...))", _expanded),
-    "few-mean": ('torch.sparse.mm(a, x, "mean")', _mean),
+SPELLINGS: dict[str, Callable[..., Case]] = {
+    "mm": _multiplied(torch.mm),
+    "matmul": _multiplied(operator.matmul),
+    "sparse-mm": _multiplied(torch.sparse.mm),
+    "sparse-addmm": _added(torch.sparse.addmm),
+    "addmm": _added(torch.addmm),
+    "in-place": _written(Tensor.addmm_),
+    "large-in-place": _large_destination,
+    "out": _written(lambda y, a, x: torch.mm(a, x, out=y)),
+    "mv": _vector,
+    "sparse-features": _sparse_features,
+    "sparse-weight": _sparse_weight,
+    "reversed": _reversed,
+    "transposed-dense": _transposed_dense,
+    "transposed-sparse": _transposed_sparse,
+    "bmm": _expanded,
+    "mean": _mean,
 }
 
 
-def exists(row: str, layout: str, dtype_name: str) -> bool:
+def exists(variant: str, dtype_name: str) -> bool:
     """Stock has `bmm` for COO alone, and a mean for CSR of real floating types alone."""
-    if row == "few-mean":
-        return layout == "csr" and getattr(torch, dtype_name).is_floating_point
-    return row != "few-bmm" or layout == "coo"
+    if variant.startswith("mean"):
+        return variant == "mean-csr" and getattr(torch, dtype_name).is_floating_point
+    return variant != "bmm-csr"

@@ -95,7 +95,7 @@ def difference(
             f"{expected.dtype} {tuple(expected.shape)}"
         )
     tolerance = tolerance or _TOLERANCES.get(expected.dtype)
-    largest = expected.abs().max() if cancels else None
+    largest = expected.abs().max() if cancels and tolerance and expected.numel() else None
     for a, b in zip(*(t.reshape(-1).split(_CHUNK) for t in (actual, expected)), strict=True):
         if tolerance is None:
             right = a == b

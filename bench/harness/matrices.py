@@ -155,10 +155,8 @@ def lookups(batch: int, table_rows: int) -> Matrix:
     return Matrix.of(torch.arange(batch), torch.randint(table_rows, (batch,)), (batch, table_rows))
 
 
-# The inputs of the small calls. The third has pubmed's size, and stands in where that is not given.
+# The inputs of the small steps. The first has pubmed's size, and stands in where that is not given.
 SMALL: dict[str, Callable[[], Matrix]] = {
-    "32x32": lambda: scattered(32, 32, 70),
-    "600x600": lambda: scattered(600, 600, 1300),
     "pubmed-sized": lambda: scattered(19_717, 19_717, 88_651),
     "batch-256": lambda: lookups(256, 50_000),
 }

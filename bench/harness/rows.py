@@ -183,18 +183,6 @@ ROUTES = [
     )
 ]
 
-_SMALL_CALLS = {
-    **_layouts(lambda a, peers, layout: steps.product(a, peers, layout, torch.float32), "-product"),
-    "csr-vector": cases.vector_product,
-    **_layouts(partial(cases.elementwise, operation="add"), "-add"),
-    **_layouts(partial(cases.elementwise, operation="mul"), "-mul"),
-    **_layouts(steps.scaling, "-scaling"),
-    "coalesce": cases.coalesce,
-    **_layouts(steps.conversion, "-conversion"),
-    **_layouts(cases.to_dense, "-to-dense"),
-    **_layouts(steps.dense_update, "-into-dense"),
-    **_layouts(steps.constant_step, "-step"),
-}
 _OPTIMIZERS: dict[str, Callable[..., Case]] = {
     name: partial(steps.embedding_step, optimizer=getattr(torch.optim, name))
     for name in ("SGD", "SparseAdam")
@@ -208,17 +196,35 @@ def _small(key: str, title: str, builds: dict[str, Callable[..., Case]], target:
 
 
 # By the name of the matrix that each runs on.
-SMALL = {
-    "32x32": _small("small-32", "32 x 32 with 70 entries", _SMALL_CALLS, 0.5),
-    "600x600": _small("small-600", "600 x 600 with 1,300 entries", _SMALL_CALLS, 1.3),
-    "pubmed": _small("small-scale", "`A * 0.5` on pubmed", _layouts(steps.scaling), 0.9),
-    "batch-256": _small("small-embedding", "A sparse embedding step, batch 256", _OPTIMIZERS, 1.0),
+SMALL_STEPS = {
+    "pubmed": _small("step-scale", "`A * 0.5` on pubmed", _layouts(steps.scaling), 0.9),
+    "batch-256": _small("step-embedding", "A sparse embedding step, batch 256", _OPTIMIZERS, 1.0),
 }
 
-FEW = [
-    _row(key, f"`{title}`", _layouts(build), least=FEW_TARGET, cpu=Target(FEW_TARGET))
-    for key, (title, build) in few.SPELLINGS.items()
-]
+# By side and number of entries. The grid gives the variants, of which 94% should reach `least`.
+SMALL = {
+    (side, entries): _row(
+        f"small-{side}", f"{side:,} x {side:,}, {entries:,} entries", {}, least, cpu=Target(mean)
+    )
+    for side, entries, mean, least in (
+        (40, 90, 0.6, 0.25),
+        (700, 1500, 0.9, 0.3),
+        (20_000, 200_000, 2.2, 0.7),
+    )
+}
+SMALL_SHARE = 0.94
+
+FEW = _row(
+    "few",
+    f"{few.ENTRIES} entries and a dense operand of {few.DENSE_BYTES >> 20} MiB",
+    {
+        f"{key}-{layout}": partial(build, layout=layout)
+        for key, build in few.SPELLINGS.items()
+        for layout in ("coo", "csr")
+    },
+    least=0,
+    cpu=Target(FEW_TARGET),
+)
 
 TRAINING = _row("gcn", "A whole GCN training run, COO", cases.training_run, cpu=Target(2))
 
@@ -382,5 +388,8 @@ DENSE = [
 ]
 
 ROWS = {
-    row.key: row for row in (*OPERATIONS, *ROUTES, TRAINING, *CLIFFS, *DENSE, *SMALL.values(), *FEW)
-} | {row.key: row for row in (*PREPARED, PRUNED, *JOBS, *LAYERS, SET_UP, *WHOLE)}
+    row.key: row for row in (*OPERATIONS, *ROUTES, TRAINING, *CLIFFS, *DENSE, *SMALL.values(), FEW)
+} | {
+    row.key: row
+    for row in (*SMALL_STEPS.values(), *PREPARED, PRUNED, *JOBS, *LAYERS, SET_UP, *WHOLE)
+}

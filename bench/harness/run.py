@@ -15,18 +15,19 @@ import torchsparsefix
 from examples import gcn
 from torchsparsefix._primitives import backends
 
-from ..cases import few, footprint, jobs, prepared, whole
+from ..cases import few, footprint, jobs, prepared, small, whole
 from ..cases import operators as cases
 from ..rivals.peers import Peers
 from . import matrices, rows
 from .results import FORCED, STOCK, TINY, Results, Timing
 from .tables import threads_in_words, times
-from .timing import Case, Effort, WrongResult, measure
+from .timing import Case, Effort, WrongResult, measure, measure_together
 
 _EFFORT = Effort(rounds=5, turn=0.012, budget=0.1, ceiling=0.4)
 # For the few-entries cases, which are many, and for a GPU, where time is dear.
 _BRIEF_EFFORT = Effort(rounds=5, turn=0.004, budget=0.015, attempts=2)
 _QUICK_EFFORT = Effort(rounds=3, turn=0.003, budget=0, attempts=2)
+_SMALL_EFFORT = Effort(rounds=3, turn=0.001, budget=0)
 _VENDORS = {"AuthenticAMD": "AMD", "GenuineIntel": "Intel"}
 
 
@@ -108,9 +109,9 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     ]
     groups += [
         (name if name in makers | matrices.SMALL else f"{name}-sized", [row], operation)
-        for name, row in rows.SMALL.items()
+        for name, row in rows.SMALL_STEPS.items()
     ]
-    groups += [(dtype, rows.FEW, few_entries) for dtype in few.DTYPES]
+    groups += [(dtype, [rows.FEW], few_entries) for dtype in few.DTYPES]
     groups += [(name, [rows.TRAINING], training) for name in graphs or ["generated"]]
     groups += [
         (prepared.LAYER, [rows.PRUNED], model),
@@ -122,7 +123,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
             for row in group:
                 for variant, build in row.variants.items():
                     timing = Timing(row.key, variant, name, threads)
-                    if row in rows.FEW and not few.exists(row.key, variant, name):
+                    if row is rows.FEW and not few.exists(variant, name):
                         continue
                     if options.device in row.targets and options.filter.search(timing.name):
                         yield timing, partial(make, build, name)
@@ -156,13 +157,29 @@ def _measure(build: Callable[[], Case], timing: Timing, options: Options, result
     return "; ".join(notes)
 
 
+def _measure_small(side: int, entries: int, options: Options, results: Results) -> None:
+    """Time every call that stock serves on one small matrix, at the first thread count."""
+    calls, name = small.calls(), f"{side}x{side}"
+    torch.set_num_threads(threads := options.threads[0])
+    given = small.operands(matrices.scattered(side, side, entries))
+    timed = [
+        (small.case(call, given), Timing(rows.SMALL[side, entries].key, title, name, threads))
+        for title, call in calls.items()
+        if small.fits(call, side)
+    ]
+    measure_together(timed, _SMALL_EFFORT, options.device)
+    results.timings += [timing for _, timing in timed]
+
+
 def run(options: Options, results: Results) -> None:
     """Adds to `results` as it goes, so that an interrupted run keeps what it has measured."""
     plan = list(_plan(options, results))
     chosen = [name for name in footprint.WORKLOADS if options.filter.search(f"memory/{name}")]
     workloads = footprint.with_yardsticks(chosen)
     imports = options.filter.search("import")
-    if not (plan or workloads or imports):
+    smalls = [size for size, row in rows.SMALL.items() if options.filter.search(row.key)]
+    smalls *= options.device == "cpu"
+    if not (plan or workloads or imports or smalls):
         raise gcn.BadInput(f"no case on {options.device} matches {options.filter.pattern!r}")
     start = time.perf_counter()
 
@@ -177,6 +194,9 @@ def run(options: Options, results: Results) -> None:
             notes = _measure(build, timing, options, results)
             where = f"{timing.name}, {threads_in_words(timing.threads)}"
             say(f"{number:>3}/{len(plan)}  {where:<48}  {notes}")
+        for side, entries in smalls:
+            say(rows.SMALL[side, entries].title)
+            _measure_small(side, entries, options, results)
 
     if workloads and not footprint.can_measure(options.device):
         say("memory is skipped: this system cannot reset a process's peak resident size")

@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..cases import few, footprint
+from ..cases import footprint
 from ..cases import operators as cases
 from ..rivals.peers import Mkl
 from . import rows
@@ -132,16 +132,14 @@ def _too_slow(results: Results, threads: int) -> Iterator[list[str]]:
                 yield [f"`{timing.name}`", times(ratio), f"{row.least}", _distance([timing])]
 
 
-def _few(results: Results, threads: int) -> Iterator[list[str]]:
-    for row in rows.FEW:
-        for layout in row.variants:
-            cells = {
-                timing.matrix: _against(timing.speedup(STOCK), row.least) or "-"
-                for timing in results.of(row.key, threads)
-                if timing.variant == layout
-            }
-            if cells:
-                yield [row.title, layout.upper(), *(cells.get(dtype, "") for dtype in few.DTYPES)]
+def _small(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in (*rows.SMALL.values(), *rows.SMALL_STEPS.values(), rows.FEW):
+        if ratios := speedups(timings := results.of(row.key, threads), STOCK):
+            target = row.target(results.setup).baseline
+            share = sum(ratio >= row.least for ratio in ratios) / len(ratios)
+            above = _marked(f"{share:.0%} above {row.least}", share < rows.SMALL_SHARE)
+            cells = _against(mean(ratios), target), f"{target or ''}", above * bool(row.least)
+            yield [row.title, str(len(ratios)), *cells, _worst(row, timings)]
 
 
 def _routes(results: Results, threads: int) -> Iterator[list[str]]:
@@ -207,17 +205,12 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
     )
     yield _section(
         f"Small calls on {threads_in_words(threads)}",
-        "Geometric means. The first two rows have products, add, mul, scaling, coalesce, "
-        "conversions, dense += sparse, and a forward and backward step.",
-        ("Work", "x stock", "Target", "Worst case, x stock"),
-        (line[:3] + line[-3:-2] for line in _summary(results, threads, [*rows.SMALL.values()])),
-    )
-    yield _section(
-        f"Few entries on {threads_in_words(threads)}",
-        f"Times stock's speed, for {few.ENTRIES} entries in `a` and {few.DENSE_BYTES >> 20} MiB "
-        f"in `x`. Every case has the target {rows.FEW_TARGET}x. A dash marks what stock lacks.",
-        ("Call", "Layout", *few.DTYPES),
-        _few(results, threads),
+        "Geometric means. The square matrices run every call of the conformance grid that stock "
+        "serves, on uncoalesced COO, coalesced COO and CSR, and "
+        f"{rows.SMALL_SHARE:.0%} of those should reach the bound. The few entries run every "
+        "spelling of a product, in six dtypes.",
+        ("Work", "Calls", "x stock", "Target", "Share", "Worst case, x stock"),
+        _small(results, threads),
     )
     yield _section(
         f"Cases below their bound on {threads_in_words(threads)}",
@@ -303,8 +296,8 @@ def _exclusions(results: Results) -> list[tuple[str, str, str]]:
     found: dict[tuple[str, str], str] = {}
     for timing in results.timings:
         for name, reason in timing.excluded.items():
-            if ROWS[timing.row] in rows.FEW and reason.startswith("raises"):
-                continue  # their own table shows it
+            if timing.row == rows.FEW.key and reason.startswith("raises"):
+                continue  # stock lacks many dtypes
             found.setdefault((f"`{timing.name}`", name), reason)
     return [(case, name, reason) for (case, name), reason in found.items()]
 

@@ -8,7 +8,7 @@ import gc
 import math
 import time
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cache
 from statistics import median
 from typing import Any, NamedTuple
@@ -255,3 +255,27 @@ def measure(case: Case, timing: Timing, effort: Effort, device: str) -> None:
             break
     if timing.bytes:
         _add_floor(case, timing, device)
+
+
+def measure_together(cases: list[tuple[Case, Timing]], effort: Effort, device: str) -> None:
+    """Fill in many timings of ours beside stock, patching once a round for all of them.
+
+    Patching takes longer than a thousand small calls. So here no contender's context does it.
+    """
+    turns: dict[tuple[int, str], list[float]] = {}
+    gc.disable()
+    try:
+        for done in range(effort.rounds):
+            for slot, context in enumerate((patched, contextlib.nullcontext)):
+                with context():
+                    for number, (case, timing) in enumerate(cases):
+                        contender = case.contenders[slot]
+                        if not done and contender.name == OURS:
+                            list(_check(replace(case, contenders=[contender]), timing, device))
+                        turn = _turn(contender, effort.turn, timing.threads, device)
+                        taken = turns.setdefault((number, contender.name), [])
+                        taken.append(median(turn[len(turn) // 2 :]))
+    finally:
+        gc.enable()
+    for (number, name), taken in turns.items():
+        cases[number][1].seconds[name] = median(taken)

@@ -12,7 +12,7 @@ import torch
 
 import torchsparsefix
 from bench.__main__ import main
-from bench.cases import few, footprint, jobs, prepared, whole
+from bench.cases import few, footprint, jobs, prepared, small, whole
 from bench.cases import operators as cases
 from bench.harness import answers, matrices, rows, run, tables, timing
 from bench.harness.results import (
@@ -117,7 +117,7 @@ def assert_stock_is_right_or_raises(record):
 
 
 @pytest.mark.parametrize(
-    "row", [*rows.ROUTES, *rows.PREPARED, *rows.SMALL.values()], ids=lambda row: row.key
+    "row", [*rows.ROUTES, *rows.PREPARED, *rows.SMALL_STEPS.values()], ids=lambda row: row.key
 )
 def test_the_calls_of_a_training_step_agree_with_the_answer(row, device):
     for variant, build in row.variants.items():
@@ -132,10 +132,24 @@ def test_the_calls_of_a_training_step_agree_with_the_answer(row, device):
 )
 def test_few_entries_agree_with_the_answer(dtype):
     operands = few.Operands.of(dtype, size=1 << 18)
-    for row in rows.FEW:
-        for layout, build in row.variants.items():
-            if few.exists(row.key, layout, dtype):
-                assert_stock_is_right_or_raises(measure(build(operands)))
+    for variant, build in rows.FEW.variants.items():
+        if few.exists(variant, dtype):
+            assert_stock_is_right_or_raises(measure(build(operands)))
+
+
+def test_the_small_calls_are_those_of_the_grid_that_stock_serves():
+    calls = small.calls(("abs", "gelu", "mv"))
+    served = {
+        f"{x}-{storage}" for x in ("abs-sparse", "mv-sparse-vector") for storage in small.STORAGES
+    }
+    assert calls.keys() == served | {"abs_-sparse-coo", "abs_-sparse-csr"}
+    given = small.operands(matrices.scattered(50, 50, 70))
+    timed = [(small.case(x, given), Timing("small-40", name, "", 1)) for name, x in calls.items()]
+    timing.measure_together(timed, ONCE, "cpu")
+    assert all(record.seconds.keys() == {OURS, STOCK} for _, record in timed)
+    timed[0][0].contenders[0].call = lambda: given["csr"][1]
+    with pytest.raises(timing.WrongResult, match="small-40/abs-sparse"):
+        timing.measure_together(timed[:1], ONCE, "cpu")
 
 
 @pytest.fixture
@@ -171,28 +185,29 @@ def test_a_gpu_run_has_both_routes_and_goes_on_after_a_failure_of_ours(route, mo
     """CPU tensors stand in for a GPU's."""
     monkeypatch.setattr(torch.cuda, "synchronize", lambda: None)
     monkeypatch.setattr(matrices.Matrix, "to", lambda matrix, device: matrix)
-    variants = rows.SMALL["32x32"].variants
+    variants = rows.ROWS["route-update"].variants
     wrong = timing.Case(cases.both(lambda: torch.ones(1)), torch.zeros(1))
-    monkeypatch.setitem(variants, "coo-add", lambda *_: wrong)
-    chosen = re.compile("small-32/(coo-add|coo-into-dense)")
+    monkeypatch.setitem(variants, "coo", lambda *_: wrong)
+    chosen = re.compile("route-update/(coo|csr)/stencil")
     results = Results({"device": "cuda"})
-    run.run(run.Options("cuda", [1], True, chosen, [], Peers(), 1), results)
-    assert list(results.failures) == ["small-32/coo-add/32x32"]
+    run.run(run.Options("cuda", [1], True, chosen, [], Peers(), 0.01), results)
+    assert list(results.failures) == ["route-update/coo/stencil"]
     assert [set(record.seconds) for record in results.timings] == [{OURS, FORCED, STOCK}]
     assert "## Our failures" in tables.markdown(results)
 
 
 def test_the_families_have_tables_with_their_misses_in_bold():
     timings = [
-        Timing("few-mm", "coo", "float32", 1, {OURS: 2.0, STOCK: 1.0}),
-        Timing("few-mm", "coo", "float64", 1, {OURS: 1.0, STOCK: 0.8}),
-        Timing("few-mm", "coo", "bfloat16", 1, {OURS: 1.0}, {STOCK: "raises"}),
-        Timing("small-600", "coo-add", "600x600", 1, {OURS: 1.0, STOCK: 1.2}),
+        Timing("few", "mm-coo", "float32", 1, {OURS: 2.0, STOCK: 1.0}),
+        Timing("few", "mm-coo", "float64", 1, {OURS: 1.0, STOCK: 0.8}),
+        Timing("few", "mm-coo", "bfloat16", 1, {OURS: 1.0}, {STOCK: "raises"}),
+        Timing("small-700", "add-coo", "700x700", 1, {OURS: 1.0, STOCK: 2.0}),
+        Timing("small-700", "abs-csr", "700x700", 1, {OURS: 8.0, STOCK: 1.0}),
         Timing("coo-add", "", "stencil", 1, {OURS: 4.0, FORCED: 2.0, STOCK: 4.0}),
     ]
     text = tables.markdown(Results({"device": "cpu"}, timings=timings))
-    assert "| `torch.mm(a, x)` | COO | **0.50x** | 0.80x | - |" in text
-    assert "| 600 x 600 with 1,300 entries | **1.20x** | 1.3 | 1.20x (600x600, coo add) |" in text
+    assert "MiB | 2 | **0.63x** | 0.7 |  | 0.50x (float32, mm coo) |" in text
+    assert "| 2 | **0.50x** | 0.9 | **50% above 0.3** | **0.12x** (700x700, abs csr) |" in text
     assert "| COO + COO | stencil | 4 s | **4 s** | 2 s | 1.00x | 2.00x |" in text
 
 
