@@ -102,7 +102,7 @@ def _filled(x: Any, sparse: Iterator[Tensor], a: Tensor) -> Any:
     if isinstance(x, list):
         return [_filled(item, sparse, a) for item in x]
     if not isinstance(x, _Dense):
-        return next(sparse) if x is _SPARSE else x
+        return next(sparse) if x == _SPARSE else x
     uniform = torch.rand([size or a.shape[0] for size in x.sizes], device=a.device)
     if x.dtype is torch.bool:
         return uniform < 0.5
@@ -133,7 +133,7 @@ def case(call: Call, given: dict[str, list[Tensor]]) -> Case:
     sparse = given[call.storage]
     first, *rest = _filled(call.arguments, itertools.cycle(sparse), sparse[0])
     name = call.function.__name__
-    is_in_place = name.endswith("_") and not name.endswith("__")
+    is_in_place = isinstance(first, Tensor) and name.endswith("_") and not name.endswith("__")
     target = [first]
 
     @contextlib.contextmanager
