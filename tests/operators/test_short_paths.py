@@ -6,7 +6,7 @@ import pytest
 import torch
 
 from torchsparsefix._dispatch.record import OPERATORS
-from torchsparsefix._primitives import whole_calls
+from torchsparsefix._primitives import fast_paths
 
 from ..support.profiling import primitives_run_by
 from ..support.samples import COO, CSC, CSR, Form, arrays, dense_sample, seeded, sparse_sample
@@ -80,7 +80,7 @@ def outcome(call, a, b, x):
 def through_the_gate(name):
     """The switch would also swap softmax's kernel for its reference, which rounds otherwise."""
     if "softmax" in name:
-        return mock.patch.object(whole_calls, "softmax", lambda *args: None)
+        return mock.patch.object(fast_paths, "softmax", lambda *args: None)
     return without_short_paths()
 
 

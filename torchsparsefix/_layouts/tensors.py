@@ -8,8 +8,8 @@ from torch import Tensor
 from .._primitives import calls
 from .._primitives.backends import is_gpu, switches
 from .._primitives.facts import FLAGGED, VALID
+from .._primitives.fast_paths import assemble
 from .._primitives.pattern import Pattern
-from .._primitives.whole_calls import assemble
 from .._torch.arrays import assert_on_device, coo_indices, coo_values, new_compressed, new_coo
 from .._torch.state import is_below_autograd, without_autograd
 from .parts import BLOCKED, BY_COLUMNS, COO, CSC, CSR, DTYPES, INT32_MAX, Parts, Shape, Unsupported

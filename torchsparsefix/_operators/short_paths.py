@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._primitives import whole_calls
+from .._primitives import fast_paths
 
 Result = Tensor | None
 
@@ -21,12 +21,12 @@ def _is_modest(number: Any) -> bool:
 def add(a: Any, b: Any, alpha: Any = None) -> Result:
     if alpha is not None or not (isinstance(a, Tensor) and isinstance(b, Tensor)):
         return None
-    return whole_calls.add(a, b)
+    return fast_paths.add(a, b)
 
 
 def add_(a: Tensor, b: Any, alpha: Any = 1) -> Result:
     is_usual = a.layout is torch.strided and isinstance(b, Tensor) and _is_modest(alpha)
-    return a if is_usual and whole_calls.add_(a, b, alpha) else None
+    return a if is_usual and fast_paths.add_(a, b, alpha) else None
 
 
 def sub_(a: Tensor, b: Any, alpha: Any = 1) -> Result:
@@ -37,38 +37,38 @@ def mul(a: Any, b: Any) -> Result:
     if not isinstance(a, Tensor):
         return None
     if type(b) is float or _is_modest(b):
-        return whole_calls.scale(a, b)
-    return whole_calls.mul(a, b) if isinstance(b, Tensor) else None
+        return fast_paths.scale(a, b)
+    return fast_paths.mul(a, b) if isinstance(b, Tensor) else None
 
 
 def mm_out(a: Tensor, b: Tensor, out: Tensor) -> Result:
-    return out if whole_calls.mm_out(out, a, b) else None
+    return out if fast_paths.mm_out(out, a, b) else None
 
 
 def addmm(c: Tensor, a: Tensor, b: Tensor, **scalars: Any) -> Result:
-    return None if scalars else whole_calls.addmm(c, a, b)
+    return None if scalars else fast_paths.addmm(c, a, b)
 
 
 def addmm_(c: Tensor, a: Tensor, b: Tensor, **scalars: Any) -> Result:
-    return c if not scalars and whole_calls.addmm_(c, a, b) else None
+    return c if not scalars and fast_paths.addmm_(c, a, b) else None
 
 
 def reduced_mm(a: Tensor, b: Tensor, reduce: str) -> Result:
     if reduce == "sum":
-        return whole_calls.mm(a, b)
-    return whole_calls.mean(a, b) if reduce == "mean" else None
+        return fast_paths.mm(a, b)
+    return fast_paths.mean(a, b) if reduce == "mean" else None
 
 
 def to_dense(a: Tensor, dtype: Any = None, masked_grad: Any = None) -> Result:
-    return whole_calls.to_dense(a) if dtype is None else None
+    return fast_paths.to_dense(a) if dtype is None else None
 
 
 def to_sparse(a: Tensor, layout: Any = None, **others: Any) -> Result:
     if others or a.layout is torch.strided:
         return None
     if layout is torch.sparse_csr:
-        return whole_calls.to_csr(a)
-    return whole_calls.to_coo(a) if layout in (None, torch.sparse_coo) else None
+        return fast_paths.to_csr(a)
+    return fast_paths.to_coo(a) if layout in (None, torch.sparse_coo) else None
 
 
 def to_sparse_csr(a: Tensor, dense_dim: int | None = None) -> Result:
@@ -76,14 +76,14 @@ def to_sparse_csr(a: Tensor, dense_dim: int | None = None) -> Result:
 
 
 def embedding_gradient(grad: Tensor, ids: Tensor, rows: int, padding: int, scaled: bool) -> Result:
-    return None if padding != -1 or scaled else whole_calls.embedding_gradient(grad, ids, rows)
+    return None if padding != -1 or scaled else fast_paths.embedding_gradient(grad, ids, rows)
 
 
 def sum_along(a: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Result:
     is_usual = dim and len(dim) == 1 and not keepdim and dtype is None
-    return whole_calls.sum_along(a, dim[0]) if is_usual else None
+    return fast_paths.sum_along(a, dim[0]) if is_usual else None
 
 
 def index(a: Tensor, indices: Any) -> Result:
     is_usual = indices and indices[-1] is not None and all(x is None for x in indices[:-1])
-    return whole_calls.take(a, len(indices) - 1, indices[-1]) if is_usual else None
+    return fast_paths.take(a, len(indices) - 1, indices[-1]) if is_usual else None

@@ -30,7 +30,7 @@ from ..._layouts.parts import (
     from_coordinates,
 )
 from ..._layouts.tensors import put_together, take_apart
-from ..._primitives import calls, whole_calls
+from ..._primitives import calls, fast_paths
 from ..._primitives.backends import is_gpu
 from ..._primitives.pattern import COALESCED, packed_copy
 from ..._torch.arrays import coalesce_unmasked
@@ -92,7 +92,7 @@ def _is_known_canonical(a: Parts) -> bool:
 @operator(
     "coalesce",
     aten=["coalesce"],
-    short={"coalesce": whole_calls.coalesce},
+    short={"coalesce": fast_paths.coalesce},
     keys=_ALL_KEYS,
     schemas=["coalesce(Tensor a)"],
     direct=_new_canonical,

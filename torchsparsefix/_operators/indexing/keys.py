@@ -13,7 +13,7 @@ from ..._dispatch.record import operator
 from ..._layouts.dense import densify
 from ..._layouts.parts import CSR, Parts, Shape, Unsupported
 from ..._layouts.tensors import take_apart
-from ..._primitives import calls, whole_calls
+from ..._primitives import calls, fast_paths
 from ..._primitives.facts import VALID
 from ..._primitives.indexing import ravel
 from ..._primitives.pattern import Pattern
@@ -193,7 +193,7 @@ def _index_select_gradient(
 @operator(
     "index_select",
     aten=["index_select"],
-    short={"index_select": whole_calls.take},
+    short={"index_select": fast_paths.take},
     mode=["index_select"],
     gradient={"index_add_": _index_select_gradient},
     stock_first=is_constant_coo,

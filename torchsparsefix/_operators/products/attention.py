@@ -14,7 +14,7 @@ from ..._layouts.elements import elements
 from ..._layouts.merge import intersection
 from ..._layouts.parts import COO, CSC, CSR, HALVES, Parts, Unsupported
 from ..._layouts.sampling import sample_sparse
-from ..._primitives import calls, fused, whole_calls
+from ..._primitives import calls, fast_paths, fused
 from ..._primitives.indexing import ravel
 from ..._primitives.pattern import Pattern, packed_copy
 from ..elementwise.pointwise import enlarged, marks, summed
@@ -56,7 +56,7 @@ def _declare_softmax(name: str) -> None:
     function, is_log = getattr(torch, name), name == "log_softmax"
 
     def short_path(a: Tensor, dim: int, to_float: bool) -> Tensor | None:
-        return None if to_float else whole_calls.softmax(a, dim, is_log)  # type: ignore[no-any-return]
+        return None if to_float else fast_paths.softmax(a, dim, is_log)  # type: ignore[no-any-return]
 
     def softmax(input: Parts, dim: int, dtype: torch.dtype | bool | None = None) -> Parts:
         """Normalise the stored entries. ATen's `dtype` is a Boolean: whether to give float32."""

@@ -10,8 +10,8 @@ from ..._dispatch.promotion import Array, Number, always, off_the_cpu, shared
 from ..._dispatch.record import AUTOGRAD_KEYS, SPARSE_KEYS, declare, operator
 from ..._layouts.elements import transposed
 from ..._layouts.parts import COO, Parts
-from ..._primitives import whole_calls
-from . import fast_paths
+from ..._primitives import fast_paths
+from . import small
 from .matmul import addmm, addmm_into, matmul
 from .sparse_dense import tiled_linear
 
@@ -19,7 +19,7 @@ _PRODUCT: dict[str, Any] = {"promotion": shared, "autocast": always, "sorts": Tr
 _BY_STOCKS_FORMULA = _PRODUCT | {"advice": warn_of_dense_gradient}
 _WITH_A_VECTOR = _BY_STOCKS_FORMULA | {"autocast": off_the_cpu}
 _OURS_TO_DIFFERENTIATE = _PRODUCT | {"keys": AUTOGRAD_KEYS + SPARSE_KEYS}
-_ADDMM, _ADDMV = fast_paths.added(whole_calls.mm), fast_paths.added(whole_calls.mv)
+_ADDMM, _ADDMV = small.added(fast_paths.mm), small.added(fast_paths.mv)
 
 
 def _require_dims(name: str, a: Array, b: Array, dims: tuple[int, int]) -> None:
@@ -46,7 +46,7 @@ def _addmm_into(
     "mm",
     aten=["mm"],
     out=["mm.out"],
-    short={"mm": whole_calls.mm, "mm.out": fast_paths.written(whole_calls.mm)},
+    short={"mm": fast_paths.mm, "mm.out": small.written(fast_paths.mm)},
     mode=["mm", "spmm"],
     into=_mm_into,
     title="`mm`",
@@ -64,7 +64,7 @@ declare("sparse_sparse_matmul", mm, aten=["_sparse_sparse_matmul"], promotion=sh
     "mv",
     aten=["mv"],
     out=["mv.out"],
-    short={"mv": whole_calls.mv},
+    short={"mv": fast_paths.mv},
     mode=["mv"],
     title="`mv`",
     **_WITH_A_VECTOR,
@@ -78,7 +78,7 @@ def mv(input: Array, vec: Array, *, dtype: torch.dtype) -> Array:
     "bmm",
     aten=["bmm"],
     out=["bmm.out"],
-    short={"bmm": whole_calls.bmm},
+    short={"bmm": fast_paths.bmm},
     mode=["bmm"],
     title="`bmm`",
     **_BY_STOCKS_FORMULA,
@@ -93,7 +93,7 @@ def bmm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
     aten=["addmm"],
     in_place=["addmm_"],
     out=["addmm.out"],
-    short={"addmm": _ADDMM} | dict.fromkeys(("addmm_", "addmm.out"), fast_paths.written(_ADDMM)),
+    short={"addmm": _ADDMM} | dict.fromkeys(("addmm_", "addmm.out"), small.written(_ADDMM)),
     mode=["addmm"],
     into=_addmm_into,
     title="`addmm`",
@@ -128,7 +128,7 @@ declare(
     aten=["addmv"],
     in_place=["addmv_"],
     out=["addmv.out"],
-    short={"addmv": _ADDMV} | dict.fromkeys(("addmv_", "addmv.out"), fast_paths.written(_ADDMV)),
+    short={"addmv": _ADDMV} | dict.fromkeys(("addmv_", "addmv.out"), small.written(_ADDMV)),
     mode=["addmv"],
     title="`addmv`",
     **_WITH_A_VECTOR,
@@ -150,7 +150,7 @@ _REDUCED = 'bool and integers for "mean"; complex for "amax" and "amin"'
 @operator(
     "sparse_mm",
     aten=["_sparse_mm", "_sparse_mm.reduce"],
-    short={"_sparse_mm": whole_calls.mm, "_sparse_mm.reduce": fast_paths.reduced_mm},
+    short={"_sparse_mm": fast_paths.mm, "_sparse_mm.reduce": small.reduced_mm},
     unsaved=(1,),
     title="`torch.sparse.mm`, with `reduce`",
     refuses=_REDUCED,

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._primitives import whole_calls
+from ..._primitives import fast_paths
 
 Result = Tensor | None
 
@@ -21,8 +21,8 @@ _FLOATS = (torch.float32, torch.float64)
 def reduced_mm(a: Tensor, b: Tensor, reduce: str = "sum") -> Result:
     """Run ``torch.sparse.mm`` with a sum or a mean."""
     if reduce == "sum":
-        return whole_calls.mm(a, b)  # type: ignore[no-any-return]
-    return whole_calls.mean(a, b) if reduce == "mean" else None
+        return fast_paths.mm(a, b)  # type: ignore[no-any-return]
+    return fast_paths.mean(a, b) if reduce == "mean" else None
 
 
 def _is_small(a: Tensor, b: Tensor) -> bool:
