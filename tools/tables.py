@@ -51,16 +51,8 @@ def support() -> str:
 
 
 def routes() -> str:
-    rows = [
-        (
-            x.calls.replace("*", "\\*"),
-            f"ours, since {x.ours_first}" if x.ours_first else "stock",
-            x.source,
-        )
-        for x in ROWS
-        if x.gpu_only
-    ]
-    return _table(("Calls", "Route", "Stock's source"), rows)
+    rows = {x.calls.replace("*", "\\*"): x.source for x in ROWS if x.gpu_only}
+    return _table(("Calls that keep stock's kernel", "Stock's source"), rows.items())
 
 
 PAGES = {"docs/calls.md": support, "docs/cuda.md": routes}

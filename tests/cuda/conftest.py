@@ -1,14 +1,15 @@
 import pytest
 import torch
 
+from torchsparsefix._primitives import backends
+
 from .devices import CUDA_LIBRARY, EMULATED
 
 
 @pytest.fixture
 def gpu():
     """The device whose tensors the CUDA kernels serve."""
-    if EMULATED:
-        return "cpu"
-    if not (torch.cuda.is_available() and CUDA_LIBRARY):
+    if not (EMULATED or (torch.cuda.is_available() and CUDA_LIBRARY)):
         pytest.skip("needs a GPU and the CUDA library")
-    return "cuda"
+    with backends.gpu_route("ours"):
+        yield "cpu" if EMULATED else "cuda"

@@ -3,12 +3,13 @@
 import contextlib
 import os
 
+import pytest
 import torch
 
 from torchsparsefix._primitives import backends
 from torchsparsefix._primitives.schemas import SCHEMAS
 
-from .emulation import LIBRARY_VARIABLE
+from .emulation import LIBRARY_VARIABLE, ROOT
 
 
 def pytest_configure(config):
@@ -24,3 +25,13 @@ def pytest_configure(config):
     routes = contextlib.ExitStack()
     routes.enter_context(backends.emulated_gpu(None))
     config.add_cleanup(routes.close)
+
+
+@pytest.fixture(autouse=True)
+def _our_kernels(request):
+    """The default route takes PyTorch's kernels first, which would leave ours untested."""
+    is_ours = (
+        request.path.is_relative_to(ROOT / "tests") and request.path.stem != "test_whole_calls"
+    )
+    with backends.gpu_route("ours") if is_ours else contextlib.nullcontext():
+        yield

@@ -95,6 +95,8 @@ def test_a_false_flag_is_asserted_where_it_is_relied_on():
 
 
 PRELUDE = """
+import os
+os.environ["TORCHSPARSEFIX_GPU_ROUTE"] = "ours"
 import torch, torchsparsefix
 ops, ones = torch.ops.sparsefix, lambda *shape: torch.ones(shape, device="cuda")
 t = lambda data: torch.tensor(data, device="cuda")

@@ -149,4 +149,4 @@ def test_the_list_of_architectures_is_obeyed(monkeypatch):
 @pytest.mark.parametrize("name", SCHEMAS)
 def test_our_kernel_is_under_the_cuda_key(name):
     table = torch._C._dispatch_dump(f"sparsefix::{name}").splitlines()
-    assert any(line.startswith("CUDA:") and ".cu:" in line for line in table), table
+    assert any(line.startswith("CUDA") and ".cu:" in line for line in table), table

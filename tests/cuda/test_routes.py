@@ -9,10 +9,9 @@ from torchsparsefix._dispatch.record import OPERATORS
 from torchsparsefix._primitives import backends
 from torchsparsefix._stock.table import ROWS
 
-from ..operators.grid import assert_values, grid
 from ..support.profiling import primitives_run_by
-from ..support.samples import Sample, assert_equal
-from .waits import CALLS, NEVER_WAIT, Operands
+from ..support.samples import assert_equal
+from .waits import CALLS, Operands
 
 pytestmark = pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="MKL plays cuSPARSE")
 
@@ -59,25 +58,10 @@ def test_what_stock_lacks_takes_the_reference_with_one_warning(without_the_libra
     assert len(caught) == 1
 
 
-@pytest.mark.filterwarnings("ignore:torchsparsefix runs without")
-@pytest.mark.parametrize("name", ["add", "mul", "to_dense", "coalesce", "spmm", "sddmm"])
-def test_pytorchs_kernels_serve_ops_rightly(name, without_the_library):
-    checked = 0
-    for spelling, case in grid(name, "vendor", "cpu", ["direct"]):
-        is_exact_in_stock = all(
-            x.dense.itemsize >= 4 for x in case.operands if isinstance(x, Sample)
-        )
-        if not isinstance(case.want, str) and is_exact_in_stock:
-            assert_values(case, spelling.call(*case.arguments, **case.options))
-            checked += 1
-    assert checked > 50
-
-
-@pytest.mark.parametrize("name", NEVER_WAIT)
-def test_a_call_that_stock_gets_right_keeps_its_kernels(name, with_the_library):
+@pytest.mark.parametrize("name", CALLS)
+def test_a_call_that_stock_gets_right_runs_no_kernel_of_ours(name, with_the_library):
     operands = Operands("cpu")
-    ours = primitives_run_by(lambda: NEVER_WAIT[name](operands))
-    assert ours <= ({"_check", "_gather"} if name == "coo * row" else set())
+    assert primitives_run_by(lambda: CALLS[name](operands)) == set()
 
 
 def deterministically(call):

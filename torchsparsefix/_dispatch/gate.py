@@ -196,11 +196,9 @@ class Gate:
                     return stock(*args, **options)
         checks = is_queued and (not self.declines or _checks_invariants())
         if is_queued and self.gpu_rows:
-            row = routes.choose(self.gpu_rows, sparse[0], args, self._with_out(args, options))
+            row = routes.choose(self.gpu_rows, args, self._with_out(args, options))
             if row and (not checks or self._are_canonical(sparse, args, options)):
-                result = routes.run_stock(row, stock, args, options, bool(self.writes))
-                if result is not NotImplemented:
-                    return result
+                return routes.run_stock(row, stock, args, options)
         may_wait = checks or not is_queued
         return self._serve(stock, args, options, is_tracked, checks, may_wait, prepared)
 

@@ -1,4 +1,4 @@
-"""Chooses between stock's route and ours for a call on a GPU, from the table in `_stock`."""
+"""Choose between stock's route and ours for a call on a GPU, from the table in `_stock`."""
 
 import threading
 from typing import Any
@@ -9,7 +9,7 @@ from torch import Tensor
 from .._layouts.parts import COO
 from .._layouts.tensors import take_apart
 from .._primitives import calls
-from .._primitives.backends import may_use_stock, prefers_stock
+from .._primitives.backends import may_use_stock
 from .._stock.table import Row, rows_of
 from .arguments import Arguments, Options
 from .record import Function
@@ -29,11 +29,9 @@ def routes_of(operator: str) -> list[Row]:
     return [row for row in rows_of(operator) if row.gpu_only]
 
 
-def choose(rows: list[Row], operand: Tensor, args: Arguments, options: Options) -> Row | None:
+def choose(rows: list[Row], args: Arguments, options: Options) -> Row | None:
     """Return the row by which stock serves the call, if the route switch allows one."""
     for row in rows if may_use_stock() else ():
-        if row.ours_first and not prefers_stock(operand.get_device(), True):
-            continue
         if row.serves(*args, **options):
             return row
     return None
@@ -46,14 +44,10 @@ def is_as_stock_assumes(tensor: Tensor) -> bool:
     return calls.is_canonical(pattern) or (tensor.layout is COO and not tensor.is_coalesced())
 
 
-def run_stock(row: Row, stock: Function, args: Arguments, options: Options, writes: bool) -> Any:
+def run_stock(row: Row, stock: Function, args: Arguments, options: Options) -> Any:
     """Run a call on stock's kernels all the way down."""
     try:
         thread.is_in_stock = True
-        return stock(*args, **options)
-    except RuntimeError as error:  # what stock lacks, it refuses before any work
-        if writes or isinstance(error, DEVICE_ERRORS):
-            raise
-        return NotImplemented
+        return (row.through or stock)(*args, **options)
     finally:
         thread.is_in_stock = False

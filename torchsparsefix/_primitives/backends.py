@@ -1,11 +1,12 @@
-"""Loads the native libraries, and chooses the backend that runs each call of a primitive.
+"""Load the native libraries, and choose the backend that runs each call of a primitive.
 
-The CPU always has native kernels. A GPU has three backends: our CUDA library, PyTorch's own
-kernels (``vendor.py``), and the reference for what neither of those serves.
+The CPU always has native kernels. A GPU has three backends, in this order: PyTorch's own kernels
+(``vendor.py``), our CUDA library, and the reference for what neither of those serves.
 """
 
 import contextlib
 import ctypes
+import functools
 import os
 import warnings
 from collections.abc import Callable, Iterator
@@ -15,10 +16,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._torch.library import Library, quickest
-from .._torch.state import without_autograd
+from .._torch.library import Library, Stock, quickest
+from .._torch.state import is_in_forward_mode, is_tracing, is_transforming, without_autograd
 from . import reference, vendor
 from .schemas import LIBRARY, SCHEMAS
+from .vendor import emulation
 
 _PACKAGE = Path(__file__).resolve().parent.parent
 
@@ -35,7 +37,7 @@ class _Gpu:
     absence = "this PyTorch is not a CUDA build"  # why `library` is None
     faults: dict[int, str | None] = {}  # by device: why the library cannot serve it
     route = "default"
-    is_emulated = False  # CPU tensors take the GPU's routes
+    routers: Library  # kept for its registrations
     has_warned = False
 
 
@@ -45,7 +47,7 @@ class switches:
 
 
 def _update_switches() -> None:
-    switches.are_short_paths_open = not (_forced_reference or _Gpu.is_emulated)
+    switches.are_short_paths_open = not (_forced_reference or emulation.is_on)
 
 
 _forced_reference: list[Library] = []
@@ -53,8 +55,8 @@ _instruction_set: Callable[[int], int]
 
 
 def is_gpu(tensor: Tensor) -> bool:
-    """Whether the work on `tensor` is queued, so that reading a result makes the host wait."""
-    return tensor.is_cuda or _Gpu.is_emulated
+    """Return True if work on `tensor` is queued, so that reading a result makes the host wait."""
+    return tensor.is_cuda or emulation.is_on
 
 
 def _warn_once(fault: str) -> None:
@@ -68,7 +70,7 @@ def _warn_once(fault: str) -> None:
 
 
 def gpu_fault(device: int) -> str | None:
-    """Why our CUDA library cannot serve this device, or None if it can."""
+    """Return why our CUDA library cannot serve this device, or None if it can."""
     if device not in _Gpu.faults:
         fault = _Gpu.absence
         if _Gpu.library is not None:
@@ -95,46 +97,79 @@ def _last_resort(name: str) -> Callable[..., Any]:
     return run
 
 
-def _kernel(name: str) -> Callable[..., Any]:
-    native, last_resort = quickest(f"sparsefix::{name}"), _last_resort(name)
-    stock = vendor.KERNELS.get(name)
-    slot = 2 if name.endswith("_add") else 1  # of an index array
+def _routed(name: str, native: Callable[..., Any]) -> Callable[..., Any]:
+    """Return a function that runs a primitive on a GPU, with the first backend that serves it."""
+    stock, last_resort = vendor.KERNELS.get(name), _last_resort(name)
+    slot, is_write = _index_slot(name), name.endswith("_add")
 
     def run(*args: Any) -> Any:
-        indices = args[slot]
-        if not (indices.is_cuda or _Gpu.is_emulated) or type(indices) is not Tensor:
-            return native(*args)
-        fault = gpu_fault(indices.get_device())
-        if stock and (fault or (name in vendor.PREFERRED and may_use_stock())):
+        fault = gpu_fault(args[slot].get_device())
+        if stock and (fault or may_use_stock()):
             with without_autograd():
                 result = stock(*args)
             if result is not None:
-                return result
+                return None if is_write else result
         if fault:
             return last_resort(*args)
         try:
             return native(*args)
         except RuntimeError as error:  # the stable ABI has only this one type
-            if "out of memory" not in str(error):
+            if "out of memory" not in str(error) or isinstance(error, torch.OutOfMemoryError):
                 raise
             raise torch.OutOfMemoryError(f"CUDA {error}") from None
 
     return run
 
 
+def _index_slot(name: str) -> int:
+    return 2 if name.endswith("_add") else 1
+
+
+def _kernel(name: str) -> Callable[..., Any]:
+    """Return the eager entry to a primitive, which spares a GPU the dispatcher where it can."""
+    operator, slot = quickest(f"sparsefix::{name}"), _index_slot(name)
+    routed = _routed(name, operator)
+
+    def run(*args: Any) -> Any:
+        indices = args[slot]
+        if (indices.is_cuda or emulation.is_on) and type(indices) is Tensor:
+            return routed(*args)
+        return operator(*args)
+
+    return run
+
+
+def _route_operators(key: str) -> Library:
+    """Send the primitives' operators, which a compiled graph calls, along the GPU's routes."""
+    library = Library("sparsefix")
+    for name in SCHEMAS:
+        kept = Stock(f"sparsefix::{name}", key)
+        library.register(name, key, _routed(name, functools.partial(kept.boxed, kept.keys)))
+    return library
+
+
+def has_block_product(values: Tensor, dense: Tensor) -> bool:
+    """Return True if a GPU should multiply these blocks by `vendor.block_product`."""
+    if not (is_gpu(values) and may_use_stock()):
+        return False
+    is_followed = is_transforming() or is_in_forward_mode() or is_tracing()
+    if is_followed or torch.compiler.is_dynamo_compiling():
+        return False
+    return vendor.has_block_kernel(values, dense) and (values.is_cuda or not values.is_complex())
+
+
 def may_use_stock() -> bool:
-    """Whether a GPU may take PyTorch's kernels, whose results need not repeat bit for bit."""
+    """Return True if a GPU may take PyTorch's kernels, whose sums need not repeat bit for bit."""
     return _Gpu.route != "ours" and not torch.are_deterministic_algorithms_enabled()
 
 
-def prefers_stock(device: int, is_ours_first: bool) -> bool:
-    """Whether a call on a GPU that stock serves should be left to it."""
-    takes_ours = is_ours_first and _Gpu.route == "default" and gpu_fault(device) is None
-    return may_use_stock() and not takes_ours
+def is_route_forced() -> bool:
+    """Return True if the user has forced our kernels on GPUs."""
+    return _Gpu.route == "ours"
 
 
 def cuda_absence() -> str | None:
-    """Why our CUDA library is not loaded, or None if it is."""
+    """Return why our CUDA library is not loaded, or None if it is."""
     return _Gpu.absence if _Gpu.library is None else None
 
 
@@ -167,23 +202,25 @@ def register() -> None:
     for name in SCHEMAS:
         LIBRARY.register(name, "CompositeExplicitAutograd", _last_resort(name))
         KERNELS[name] = _kernel(name)
+    if torch.version.cuda or torch.version.hip:
+        _Gpu.routers = _route_operators("CUDA")
     if choice := os.environ.get("TORCHSPARSEFIX_CPU_BACKEND"):
         select(choice)
     _set_gpu_route(os.environ.get("TORCHSPARSEFIX_GPU_ROUTE") or "default")
 
 
 def is_native(device: str) -> bool:
-    """Whether our library for "cpu" or "cuda" is loaded."""
+    """Return True if our library for "cpu" or "cuda" is loaded."""
     return device == "cpu" or (device == "cuda" and _Gpu.library is not None)
 
 
 def current() -> str:
-    """The backend that serves CPU tensors: an instruction set, or "reference"."""
+    """Return the backend that serves CPU tensors: an instruction set, or "reference"."""
     return "reference" if _forced_reference else INSTRUCTION_SETS[_instruction_set(-1)]
 
 
 def available() -> list[str]:
-    """The CPU backends that this processor can run, the fastest last."""
+    """Return the CPU backends that this processor can run, the fastest last."""
     before = _instruction_set(-1)
     best = _instruction_set(len(INSTRUCTION_SETS) - 1)
     _instruction_set(before)
@@ -191,7 +228,7 @@ def available() -> list[str]:
 
 
 def select(name: str) -> None:
-    """Chooses the CPU backend for the whole process."""
+    """Choose the CPU backend for the whole process."""
     if name not in available():
         raise ValueError(f"the CPU backend must be one of {available()} here, not {name!r}")
     while _forced_reference:
@@ -223,7 +260,7 @@ def _set_gpu_route(route: str) -> None:
 
 @contextlib.contextmanager
 def gpu_route(route: str) -> Iterator[None]:
-    """For a block, GPU calls take our kernels ("ours"), or stock's wherever it is right."""
+    """Make GPU calls in a block take our kernels ("ours"), or stock's wherever it is right."""
     before = _Gpu.route
     _set_gpu_route(route)
     try:
@@ -234,12 +271,14 @@ def gpu_route(route: str) -> Iterator[None]:
 
 @contextlib.contextmanager
 def emulated_gpu(fault: str | None) -> Iterator[None]:
-    """Sends CPU tensors along the GPU's routes, with our library or, given a `fault`, without."""
-    before = _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned
-    _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned = True, _Gpu.faults | {-1: fault}, False
+    """Send CPU tensors along the GPU's routes, with our library or, given a `fault`, without."""
+    before = emulation.is_on, _Gpu.faults, _Gpu.has_warned
+    emulation.is_on, _Gpu.faults, _Gpu.has_warned = True, _Gpu.faults | {-1: fault}, False
     _update_switches()
+    routers = _route_operators("CPU")
     try:
         yield
     finally:
-        _Gpu.is_emulated, _Gpu.faults, _Gpu.has_warned = before
+        routers.close()
+        emulation.is_on, _Gpu.faults, _Gpu.has_warned = before
         _update_switches()

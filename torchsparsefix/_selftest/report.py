@@ -26,12 +26,8 @@ def _environment(device: str) -> Report:
     )
     fault = backends.gpu_fault(index) if kind == "cuda" else backends.cuda_absence()
     is_native = cpu != "reference" if kind == "cpu" else fault is None
-    rows = [row for row in ROWS if row.gpu_only]
-    routes = {row.calls: "ours" for row in rows}
-    if kind == "cuda":
-        routes |= {
-            x.calls: "stock" for x in rows if backends.prefers_stock(index, bool(x.ours_first))
-        }
+    route = "stock" if kind == "cuda" and backends.may_use_stock() else "ours"
+    routes = {row.calls: route for row in ROWS if row.gpu_only}
     return {
         "torchsparsefix": __version__,
         "torch": str(torch.__version__),

@@ -5,7 +5,7 @@ would refuse them too. The gate never tries stock to find out.
 """
 
 from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 Test = Callable[..., bool]
 T = TypeVar("T", bound=Test)
@@ -21,7 +21,8 @@ class Row(NamedTuple):
     gpu_only: bool = False  # until our kernels are measured to be faster there
     in_mode: bool = False  # whether it holds in `sparse_mode()` too, and not in overrides alone
     only_moves: bool = False  # it does no arithmetic, so it holds where our route is forced too
-    ours_first: str = ""  # why our CUDA library goes first where there is one
+    # On a GPU, takes the call's arguments and re-lays them for another of stock's kernels.
+    through: Callable[..., Any] | None = None
 
 
 ROWS: list[Row] = []
@@ -35,12 +36,12 @@ def serves(
     gpu_only: bool = False,
     in_mode: bool = False,
     only_moves: bool = False,
-    ours_first: str = "",
+    through: Callable[..., Any] | None = None,
 ) -> Callable[[T], T]:
     """Add a row that has the decorated function as its test. The arguments are `Row`'s fields."""
 
     def add(test: T) -> T:
-        ROWS.append(Row(operators, test, calls, source, gpu_only, in_mode, only_moves, ours_first))
+        ROWS.append(Row(operators, test, calls, source, gpu_only, in_mode, only_moves, through))
         return test
 
     return add
