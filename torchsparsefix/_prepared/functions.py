@@ -12,7 +12,9 @@ import torch
 from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
-from .._dispatch.gate import Arguments, Options
+from .._autograd.dense import with_dense_gradient
+from .._dispatch.arguments import Arguments, Options
+from .._dispatch.gate import Entry, Gate
 from .._dispatch.mode import operator_of, sparse_mode
 from .._dispatch.record import OPERATORS
 from .._layouts.parts import Parts, Unsupported
@@ -21,12 +23,11 @@ from .._torch.state import is_in_forward_mode, is_symbolic, is_tracing
 from .._torch.subclass import map_instances, without_torch_function
 from .._torch.tracing import may_break_graph, returns_tensors
 from . import writes
-from .entry import direct, gate_of
 from .matrix import (
-    DENSE_TYPES,
     Prepared,
     flipped,
     is_aligned,
+    is_dense,
     moved,
     outline,
     parts_of,
@@ -36,6 +37,8 @@ from .matrix import (
 )
 
 Route = Callable[[Any, Arguments, Options], Any]
+
+_NO_STOCK: Any = None  # stock has no call on a prepared matrix for the gate to fall back on
 
 # Calls that mean the same of a matrix as of its values.
 _OF_VALUES = """to type type_as cpu cuda clone detach contiguous pin_memory share_memory_
@@ -51,6 +54,18 @@ _OPERATORS = {
     *(f"__{name}__" for name in ("eq", "ne", "lt", "le", "gt", "ge")),
 }
 _AUGMENTED = {f"__i{name}__": f"__{name}__" for name in (*_ARITHMETIC, "div", "mod")}
+
+
+@functools.cache
+def _gate(name: str, is_direct: bool = False) -> Gate:
+    """Return the gate of an operator, as PyTorch spells it or, with `is_direct`, as `ops` does."""
+    operator = OPERATORS[name]
+    return Gate(operator, Entry.DIRECT, name, function=operator.direct if is_direct else None)
+
+
+def direct(name: str, args: Arguments, options: Options) -> Any:
+    """Serve a call of `ops` or ``torch.ops.sparsefix``."""
+    return _gate(name, True).enter(_NO_STOCK, args, options)
 
 
 def _itself(func: Any, args: Arguments, options: Options) -> Any:
@@ -124,22 +139,22 @@ def _values(func: Any, args: Arguments, options: Options) -> Any:
 
 def _sum(func: Any, args: Arguments, options: Options) -> Any:
     """Sum. With `keepdim` that is sparse, as for CSR, unless no sparse tensor can exist here."""
-    gate = gate_of("sum")
-    if (is_symbolic() and not may_break_graph()) and (bound := gate.bind(args, options)):
+    gate = _gate("sum")
+    if (is_symbolic() and not may_break_graph()) and (bound := gate.parameters.bind(args, options)):
         given = dict(zip(("input", "dim", "keepdim"), bound[0], strict=False)) | bound[1]
         if given.pop("keepdim", False):
             p, dim = given.pop("input"), given.get("dim")
-            totals, reduced = gate.serve((p,), given), reduced_dims(dim, 2)
+            totals, reduced = gate.enter(_NO_STOCK, (p,), given), reduced_dims(dim, 2)
             return totals.reshape([1 if d in reduced else p.shape[d] for d in range(2)])
     return by_record("sum", func, args, options)
 
 
 def by_record(name: str, func: Any, args: Arguments, options: Options) -> Any:
     """Send a call through the gate of the operator `name`, or to copies if that declines it."""
-    gate = gate_of(name)
-    if bound := gate.bind(args, options):
+    gate = _gate(name)
+    if bound := gate.parameters.bind(args, options):
         try:
-            result = gate.serve(*bound)
+            result = gate.enter(_NO_STOCK, *bound)
         except Unsupported:
             return on_copies(func, args, options)
         if gate.operator.view and args and gate.operator.view(*args, **options):
@@ -204,18 +219,22 @@ def _route(func: Any) -> Route:
 
 def can_skip_relay(x: Any, values: Any, bias: Any) -> bool:
     """Return True if no mode, subclass or tracer needs to see a layer's call of `F.linear`."""
-    is_dense = type(x) in DENSE_TYPES and type(values) in DENSE_TYPES
-    if not is_dense or not (bias is None or type(bias) in DENSE_TYPES):
+    if not (is_dense(x) and is_dense(values) and (bias is None or is_dense(bias))):
         return False
     return not (
         has_torch_function_unary(x) or is_symbolic() or is_tracing() or is_in_forward_mode()
     )
 
 
+def matmul(p: Prepared, dense: Tensor) -> Any:
+    return _gate("matmul").enter(_NO_STOCK, (p, dense), {})
+
+
 def linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Any:
     """Compute `F.linear` with no autograd nodes between the weight and its values."""
     with without_torch_function():
-        return by_record("linear", torch.nn.functional.linear, (x, shell(weight), bias), {})
+        out = _gate("linear").enter(_NO_STOCK, (x, shell(weight), bias), {})
+    return out if x.requires_grad else with_dense_gradient(out)  # the gate saw no values
 
 
 def call(func: Any, args: Arguments, options: Options) -> Any:

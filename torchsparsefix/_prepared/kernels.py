@@ -9,12 +9,11 @@ from typing import Any
 
 import torch
 
-from .._dispatch.gate import Arguments, Options
+from .._dispatch.arguments import Arguments, Options, tensors_in
 from .._dispatch.record import OPERATORS
 from .._torch.subclass import map_instances
 from .._torch.tracing import aten_name, has_data, is_transformed
 from . import functions, writes
-from .entry import tensors_in
 from .matrix import Prepared, outline, shell, unprepared, values_at
 
 # The views that stay prepared. Autograd cannot make an ordinary sparse tensor a wrapper's view.

@@ -31,7 +31,7 @@ from .contents import Contents
 # What serves each kind of call. The package fills it, since those modules need this one.
 ENTRIES: dict[str, Callable[..., Any]] = {}
 
-DENSE_TYPES = (Tensor, torch.nn.Parameter)
+_DENSE_TYPES = (Tensor, torch.nn.Parameter)
 
 _ARRAYS = ("_entries", "_pointers", "_columns", "_t_pointers", "_t_columns", "_t_order")
 
@@ -80,9 +80,9 @@ class Prepared(Traceable):
     @hide_from_compiler
     def __matmul__(self, other: Any) -> Any:
         """Multiply without PyTorch's relay, which takes a fifth of the time on a small graph."""
-        if type(other) in DENSE_TYPES and not has_torch_function_unary(other):
+        if is_dense(other) and not has_torch_function_unary(other):
             with without_torch_function():
-                return ENTRIES["function"](Tensor.matmul, (self, other), {})
+                return ENTRIES["matmul"](self, other)
         return Tensor.__matmul__(self, other)
 
     def _parts(self) -> Parts:
@@ -234,6 +234,11 @@ def shell(parts: Parts) -> Prepared:
     new._shape, new._is_flipped = parts.shape, parts.layout in BY_COLUMNS
     new._contents = Contents(parts.pattern, values, new._is_flipped)  # type: ignore[arg-type]
     return new
+
+
+def is_dense(x: Any) -> bool:
+    """Return True for a strided tensor or parameter of no subclass."""
+    return type(x) in _DENSE_TYPES and x.layout is torch.strided and not x.is_nested
 
 
 def _borrowing(p: Prepared) -> Prepared:

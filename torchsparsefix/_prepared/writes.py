@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from .._dispatch import views
-from .._dispatch.gate import Arguments, Options
+from .._dispatch.arguments import Arguments, Options
 from .._layouts.elements import transposed
 from .._layouts.parts import Parts, is_sparse
 from .._layouts.tensors import take_apart
