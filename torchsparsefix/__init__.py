@@ -16,6 +16,7 @@ from ._torch.version import MissingName as _MissingName
 from ._version import __version__
 
 __all__ = [
+    "Prepared",
     "__version__",
     "compat",
     "is_patched",
@@ -42,7 +43,7 @@ try:
     from ._dispatch.mode import sparse_mode
     from ._dispatch.overrides import is_patched, patch, unpatch, unpatched
     from ._distributed import all_reduce as _all_reduce  # noqa: F401
-    from ._prepared import prepare
+    from ._prepared import Prepared, prepare
 
     _overrides.table()
 except _MissingName as _error:
@@ -50,7 +51,7 @@ except _MissingName as _error:
 
     _fault = str(_error)
     _warnings.warn(_fault, stacklevel=2)
-    for _name in ("compat", "nn", "ops", "patch", "prepare", "sparse_mode"):
+    for _name in ("Prepared", "compat", "nn", "ops", "patch", "prepare", "sparse_mode"):
         globals().pop(_name, None)
 else:
     if _os.environ.get("TORCHSPARSEFIX_AUTOPATCH", "1").lower() not in ("0", "false", "no", "off"):
