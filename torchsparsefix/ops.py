@@ -1,7 +1,8 @@
 """The operators, on ordinary torch sparse tensors. They work whether or not PyTorch is patched.
 
 Each takes COO, CSR, CSC, BSR and BSC in any mix, and agrees with its dense counterpart in shape,
-dtype and value. A sparse operand's gradient has that operand's layout and pattern.
+dtype and value. A sparse operand's gradient has that operand's layout and pattern. The indices are
+checked on every device, and a bad one raises an error that gives its position and its bound.
 """
 
 from torch import Tensor as _Tensor
@@ -22,7 +23,18 @@ _CALLS = {
 
 
 def add(a: _Tensor | _Number, b: _Tensor | _Number, *, alpha: _Number = 1) -> _Tensor:
-    """``a + alpha * b``. Sparse if both are, storing the union of their patterns; else dense.
+    """Return ``a + alpha * b``, with dense PyTorch's broadcasting and type promotion.
+
+    Args:
+        a, b: Sparse tensors, dense tensors or numbers.
+        alpha: The factor of `b`.
+
+    Returns:
+        If both are sparse, a sparse tensor in the layout of `a` that stores the union of their
+        patterns. Otherwise a dense tensor. For Booleans the sum is OR.
+
+    Raises:
+        RuntimeError: The shapes do not broadcast, the devices differ, or an index is invalid.
 
     >>> a = torch.tensor([[1, 0], [0, 2]]).to_sparse_csr()
     >>> ops.add(a, a.t(), alpha=10).values()
@@ -32,7 +44,17 @@ def add(a: _Tensor | _Number, b: _Tensor | _Number, *, alpha: _Number = 1) -> _T
 
 
 def mul(a: _Tensor | _Number, b: _Tensor | _Number) -> _Tensor:
-    """``a * b``, stored where every sparse operand stores something.
+    """Return the elementwise ``a * b``, with dense PyTorch's broadcasting and type promotion.
+
+    Args:
+        a, b: Sparse tensors, dense tensors or numbers.
+
+    Returns:
+        A sparse tensor that stores the positions that every sparse operand stores, so an unstored
+        entry times NaN stays 0. It is dense only if both are. For Booleans the product is AND.
+
+    Raises:
+        RuntimeError: The shapes do not broadcast, the devices differ, or an index is invalid.
 
     >>> a = torch.tensor([[1, 0], [3, 2]]).to_sparse_csr()
     >>> ops.mul(a, torch.tensor([[10], [100]])).values()
@@ -42,10 +64,18 @@ def mul(a: _Tensor | _Number, b: _Tensor | _Number) -> _Tensor:
 
 
 def spmm(a: _Tensor, b: _Tensor, reduce: str = "sum") -> _Tensor:
-    """``a @ b`` by `torch.matmul`'s shape rules. Sparse if both are; else dense.
+    """Return the matrix product ``a @ b``, by `torch.matmul`'s rules for vectors and batches.
 
-    With one sparse operand, `reduce` may be "mean", "amax" or "amin" in place of the sum. It ranges
-    over stored entries, and gives 0 where there are none.
+    Args:
+        a, b: Tensors of one dtype. Either or both may be sparse.
+        reduce: How to combine the terms of each element: "sum", or with one sparse operand also
+            "mean", "amax" or "amin". These range over stored entries, and give 0 for an empty row.
+
+    Returns:
+        A sparse tensor if both are sparse, and otherwise a dense one.
+
+    Raises:
+        RuntimeError: The shapes, dtypes or devices disagree, or an index is invalid.
 
     >>> a = torch.tensor([[1.0, 1.0], [0.0, 0.0]]).to_sparse()
     >>> ops.spmm(a, torch.tensor([-3.0, -5.0]), reduce="amax")
@@ -56,7 +86,16 @@ def spmm(a: _Tensor, b: _Tensor, reduce: str = "sum") -> _Tensor:
 
 
 def to_dense(a: _Tensor) -> _Tensor:
-    """The dense tensor that `a` stands for, with duplicates summed. A dense `a` is returned as is.
+    """Convert a sparse tensor to a dense one, summing its duplicates.
+
+    Args:
+        a: A tensor of any layout.
+
+    Returns:
+        A new dense tensor of the same shape and dtype, or `a` itself if it is dense.
+
+    Raises:
+        RuntimeError: An index is invalid, or the result does not fit in memory.
 
     >>> ops.to_dense(torch.sparse_coo_tensor([[1, 1]], [True, True], (3,)))
     tensor([False,  True, False])
@@ -66,7 +105,16 @@ def to_dense(a: _Tensor) -> _Tensor:
 
 
 def coalesce(a: _Tensor) -> _Tensor:
-    """A new tensor in the same layout, with entries sorted and duplicates summed.
+    """Sort a sparse tensor's entries and sum its duplicates.
+
+    Args:
+        a: A sparse tensor. Unlike `Tensor.coalesce`, this takes the compressed layouts too.
+
+    Returns:
+        A new tensor in the same layout. Stored zeros stay; `eliminate_zeros` drops them.
+
+    Raises:
+        RuntimeError: `a` is dense, or an index is invalid.
 
     >>> a = torch.sparse_csr_tensor([0, 3], [2, 0, 2], [1, 2, 3], (1, 3))
     >>> ops.coalesce(a).col_indices(), ops.coalesce(a).values()
@@ -77,7 +125,17 @@ def coalesce(a: _Tensor) -> _Tensor:
 
 
 def sddmm(pattern: _Tensor, x: _Tensor, y: _Tensor) -> _Tensor:
-    """``x @ y`` at the positions that `pattern` stores, in its layout. Its values are not used.
+    """Compute ``x @ y`` only at the positions that `pattern` stores, as for edge scores.
+
+    Args:
+        pattern: A sparse tensor of shape (..., m, n). Its values are not used.
+        x, y: Dense tensors of shapes (..., m, k) and (..., k, n). Batches broadcast.
+
+    Returns:
+        A coalesced tensor with the layout and positions of `pattern`, and the dtype of `x`.
+
+    Raises:
+        RuntimeError: The shapes, dtypes or devices disagree, or an index is invalid.
 
     >>> x = torch.tensor([[1.0, 2.0], [3.0, 4.0]])
     >>> ops.sddmm(torch.eye(2).to_sparse(), x, x).values()
@@ -88,7 +146,17 @@ def sddmm(pattern: _Tensor, x: _Tensor, y: _Tensor) -> _Tensor:
 
 
 def eliminate_zeros(a: _Tensor) -> _Tensor:
-    """`a` coalesced, without the entries or blocks that hold only zeros.
+    """Drop the stored zeros, which every other operator keeps.
+
+    Args:
+        a: A sparse tensor.
+
+    Returns:
+        A new coalesced tensor in the same layout, without the entries or blocks that hold only
+        zeros once duplicates are summed.
+
+    Raises:
+        RuntimeError: `a` is dense, or an index is invalid.
 
     >>> a = torch.sparse_coo_tensor([[0, 0, 2]], [1, -1, 5], (3,))
     >>> ops.eliminate_zeros(a).indices()

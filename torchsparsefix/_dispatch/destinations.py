@@ -50,7 +50,7 @@ class Destination:
         return (operand.source if isinstance(operand, Parts) else operand) is self.tensor
 
     def is_same_view(self, operand: object) -> bool:
-        """Whether a dense operand is the destination, or reads the same elements in its way."""
+        """Return True if a dense operand is the destination, or an identical view of it."""
         out = self.tensor
         return operand is out or (
             isinstance(operand, Tensor)
@@ -61,13 +61,16 @@ class Destination:
         )
 
     def holds(self, own: Parts) -> bool:
-        """Whether a write to the values of its parts reaches it. Stacking batches may copy them."""
+        """Return True if writing to the values of `own`, its parts, changes the destination.
+
+        It is False for a batched tensor whose values had to be copied to stack the batches.
+        """
         is_stacked = own.layout is not COO and own.batch
         is_copy = is_stacked and not writes.intersect(own.values, compressed_arrays(self.tensor)[2])
         return not (is_copy or writes.overlaps_itself(own.values))
 
     def may_write(self, values: Tensor) -> bool:
-        """Whether a call that keeps the pattern may write into these, the destination's values.
+        """Return True if a call that keeps the pattern may overwrite the destination's `values`.
 
         That lets ``grad.data.mul_(2)`` reach ``grad``. As in stock, a COO tensor leaves alone the
         values that a dense tensor shares.
@@ -76,12 +79,12 @@ class Destination:
         return not (is_held or writes.overlaps_itself(values))
 
     def release_indices(self, own: Parts) -> None:
-        """Stock's add and mul leave a COO destination with indices that nothing else can change."""
+        """Give a COO destination a copy of indices that it shares, as stock's add and mul do."""
         if own.layout is COO and self.is_shared[0]:
             writes.own_indices(self.tensor, own)
 
     def require_fit(self, operands: Sequence[object], shape: Shape, dtype: torch.dtype) -> None:
-        """Refuses what dense PyTorch refuses of a destination."""
+        """Raise if dense PyTorch would not write a result of this shape and dtype here."""
         out = self.tensor
         if out.dtype is not dtype:
             if out.dtype not in DTYPES:
@@ -101,7 +104,7 @@ class Destination:
     def store(
         self, result: Array, operands: Sequence[object], *, is_elementwise: bool, keeps_order: bool
     ) -> None:
-        """`result` has values that nothing else uses.
+        """Write `result`, whose values nothing else uses, into the destination.
 
         With `keeps_order`, an uncoalesced operand whose positions stay keeps its entries.
         """
@@ -205,7 +208,7 @@ def _in_format_of(out: Tensor, result: Parts) -> Parts:
 
 
 def _in_order_of(own: Parts, result: Parts, *, keeps_repeats: bool) -> Tensor | None:
-    """The result's values in the order of `own`, if the two store the same positions."""
+    """Return the result's values in the entry order of `own`, or None if the patterns differ."""
     if own.values.shape[1:] != result.values.shape[1:]:
         return None
     if own.pattern.has_arrays_of(result.pattern):

@@ -83,10 +83,13 @@ def _enter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 def sparse_mode() -> Iterator[None]:
     """Give PyTorch's own calls sparse gradients, in this thread, in a block or as a decorator.
 
-    That gives ``+``, ``-``, ``*``, ``@``, `to_dense`, `matmul`, `mm`, `mv`, `bmm`, `addmm`, `addmv`
-    and `F.linear` sparse gradients in every layout, and batch broadcasting. Indexing, joining and
-    changes of shape get such gradients too, and `reshape`, `flatten`, `contiguous` and `einsum`
-    work only here.
+    Outside it, ``A @ X`` gives a learnable sparse ``A`` a dense gradient, as in unpatched PyTorch.
+    Inside, every supported call gives a sparse operand a gradient at its stored entries, in every
+    layout, and products broadcast batches. `reshape`, `flatten`, `contiguous` and `einsum` of
+    sparse tensors work only here. The backward pass may run after the block.
+
+    Returns:
+        A context manager. Blocks may nest, and dense calls inside them are unchanged.
 
     >>> weight = torch.eye(2).to_sparse_csr().requires_grad_()
     >>> with torchsparsefix.sparse_mode():

@@ -29,14 +29,14 @@ def _is_host_scalar(operand: Array) -> bool:
 
 
 def _as_tensor(operand: Operand) -> Any:
-    """Something that promotes as `operand` does."""
+    """Return a stand-in for `operand` that `torch.result_type` understands."""
     if not isinstance(operand, Parts):
         return operand
     return operand.values if operand.shape else operand.values.new_empty(())
 
 
 def promoted(a: Operand, b: Operand, *others: Any, **options: Any) -> torch.dtype:
-    """The dtype of an elementwise result of two operands."""
+    """Return the dtype of an elementwise result of two operands."""
     if isinstance(a, Array) and isinstance(b, Array):
         if a.device != b.device and not (_is_host_scalar(a) or _is_host_scalar(b)):
             require_same_device(a, b)
@@ -51,7 +51,7 @@ def promoted(a: Operand, b: Operand, *others: Any, **options: Any) -> torch.dtyp
 
 
 def shared(first: Array, *others: Any, **options: Any) -> torch.dtype:
-    """The dtype of a product, whose operands must agree as dense ones must."""
+    """Return the dtype of a product, whose operands must agree as dense ones must."""
     dtype = first.dtype
     for other in (*others, *options.values()) if options else others:
         if isinstance(other, Array):
@@ -64,12 +64,12 @@ def shared(first: Array, *others: Any, **options: Any) -> torch.dtype:
 
 
 def always(*operands: Any, **options: Any) -> bool:
-    """The autocast rule of a matrix product."""
+    """Say that autocast lowers the operands, as it does for a dense matrix product."""
     return True
 
 
 def off_the_cpu(first: Array, *operands: Any, **options: Any) -> bool:
-    """The autocast rule of a product with a vector."""
+    """Say that autocast lowers the operands except on the CPU, as it does for dense `mv`."""
     return first.device.type != "cpu"
 
 
@@ -99,12 +99,12 @@ def autocast(
 
 
 def from_numpy(value: Any) -> Any:
-    """A NumPy scalar as the Python number that PyTorch takes it for. Anything else as it is."""
+    """Turn a NumPy scalar into a Python number, as PyTorch does. Return anything else as is."""
     return value.item() if type(value).__module__ == "numpy" and value.shape == () else value
 
 
 def coefficient(value: Any) -> Number:
-    """`alpha` or `beta` as a number. PyTorch takes a one-element tensor too, with no gradient."""
+    """Return `alpha` or `beta` as a number. Like PyTorch, take a constant one-element tensor."""
     if isinstance(value, Tensor) and not value.requires_grad:
         return value.item()
     if not isinstance(value := from_numpy(value), Number):

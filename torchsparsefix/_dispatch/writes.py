@@ -1,4 +1,4 @@
-"""Writes that are whole or absent, and the tests on memory that must come before them."""
+"""Atomic writes to a sparse tensor's arrays, and the tests for overlap that come before them."""
 
 import collections
 import functools
@@ -32,7 +32,7 @@ _COPY = {device: Stock("aten::copy_", f"SparseCsr{device.upper()}") for device i
 
 
 def uninterrupted(*steps: Step) -> None:
-    """Runs native calls with no bytecode between them, which is where signals are handled."""
+    """Run native calls with no bytecode between them, so Ctrl-C cannot stop a write halfway."""
     collections.deque(map(functools.partial.__call__, steps), maxlen=0)
 
 
@@ -48,7 +48,7 @@ def overlaps_itself(array: Tensor) -> bool:
 
 
 def extent(array: Tensor) -> tuple[int, int]:
-    """The address of the first byte, and of the one after the last."""
+    """Return the address of the first byte, and of the one after the last."""
     steps = sum(s * (size - 1) for s, size in zip(array.stride(), array.shape, strict=True))
     start = array.data_ptr()
     return start, start + ((steps + 1) * array.itemsize if array.numel() else 0)
@@ -60,7 +60,7 @@ def intersect(a: Tensor, b: Tensor) -> bool:
 
 
 def replace_coo(out: Tensor, parts: Parts) -> None:
-    """Gives a COO tensor the arrays of `parts`, in one step that allocates nothing."""
+    """Give a COO tensor the arrays of `parts`, in one step that allocates nothing."""
     if out.is_inference() == torch.is_inference_mode_enabled():
         out.data = put_together(with_own_pattern(parts))
         return
@@ -74,7 +74,7 @@ def _can_set(*arrays: Tensor) -> bool:
 
 
 def own_indices(out: Tensor, parts: Parts) -> None:
-    """Gives a COO tensor a copy of its indices. Its `.data` and its `detach()` stay its aliases."""
+    """Give a COO tensor a copy of its indices. Its `.data` and its `detach()` stay its aliases."""
     with without_autograd():
         if not _can_set(indices := coo_indices(out)):
             return replace_coo(out, parts)
@@ -82,7 +82,7 @@ def own_indices(out: Tensor, parts: Parts) -> None:
 
 
 def fill_coo(out: Tensor, parts: Parts) -> None:
-    """As in stock, what an empty COO tensor gains shows in its `.data` and its `detach()` too."""
+    """Fill an empty COO tensor so that, as in stock, its `.data` and `detach()` change too."""
     with without_autograd():
         indices, values = coo_indices(out), coo_values(out)
         if not _can_set(indices, values):
@@ -103,7 +103,7 @@ def _require_writable(arrays: Sequence[Tensor], first: int) -> None:
 
 
 def values_steps(out: Tensor, values: Tensor) -> list[Step]:
-    """Gives a compressed tensor other values."""
+    """Return the steps that overwrite a compressed tensor's values."""
     arrays = compressed_arrays(out)
     _require_writable(arrays, 2)
     return [step(arrays[2].copy_, values.reshape(arrays[2].shape))]
@@ -124,7 +124,7 @@ def _require_room(old: Tensor, new: Tensor) -> None:
 
 
 def _spreads(old: Tensor, new: Tensor) -> bool:
-    """Whether resizing would cover memory of the storage that `old` does not."""
+    """Return True if resizing `old` would make it cover other parts of its storage."""
     if old.shape == new.shape:
         return False
     reach = min(_end(old, new.numel()), old.untyped_storage().nbytes())
@@ -132,7 +132,7 @@ def _spreads(old: Tensor, new: Tensor) -> bool:
 
 
 def _resized(old: Tensor, new: Tensor) -> Tensor:
-    """The array that `old` will be once it is resized. Growing a storage keeps its contents."""
+    """Return what `old` will be once it is resized. Growing a storage keeps its contents."""
     if old.shape == new.shape:
         return old
     storage = old.untyped_storage()
@@ -144,11 +144,10 @@ def _resized(old: Tensor, new: Tensor) -> Tensor:
 def pattern_steps(
     out: Tensor, result: Tensor, is_shared: Sequence[bool], is_unsorted: bool
 ) -> list[Step]:
-    """Gives a compressed tensor another pattern and values. Every allocation comes first.
+    """Allocate, and return the steps that give a compressed tensor another pattern and values.
 
-    It keeps its arrays, unless they are empty, or that would overwrite a neighbour's memory or
-    reorder columns that another tensor uses.
-    `is_shared` says which of its arrays another does use.
+    The tensor keeps its arrays, unless they are empty, or that would overwrite a neighbour's memory
+    or reorder columns that another tensor uses. `is_shared` says which arrays another tensor uses.
     """
     old, new = compressed_arrays(out), compressed_arrays(result)
     is_empty = old[1].numel() == 0  # one empty array often stands in several tensors

@@ -47,7 +47,8 @@ class Parts:
     """A sparse tensor taken apart. It answers to `shape`, `dtype` and `dim()` as a tensor does.
 
     `pattern` counts blocks, and has the compressed dimension and any batches as its rows. `values`
-    is (entries, *block, *dense sizes). `source` is the tensor that these very parts came from.
+    is (entries, *block, *dense sizes). `source` is the tensor that was taken apart, and None for
+    parts that were computed. *Canonical* means sorted and without duplicates.
     """
 
     __slots__ = ("layout", "shape", "pattern", "values", "source")
@@ -103,12 +104,12 @@ class Parts:
 
     @property
     def is_flagged(self) -> bool:
-        """Whether it is said to be canonical. A result on this pattern gets that flag."""
+        """Whether it claims to be canonical. A result on this pattern gets that `is_coalesced`."""
         return bool(self.pattern.facts & FLAGGED)
 
     @property
     def order_facts(self) -> int:
-        """What holds of valid indices that list the same entries in the same row-major order."""
+        """The facts that carry over to valid indices which list the same entries in this order."""
         return self.pattern.facts & COALESCED | VALID
 
     def with_values(self, values: Tensor) -> "Parts":
@@ -118,22 +119,23 @@ class Parts:
         return Parts(self.layout, self.shape, pattern, values)
 
     def validated(self) -> "Parts":
+        """Check that the indices are within bounds, and return these parts."""
         calls.validate(self.pattern)
         return self
 
     def coalesced(self) -> "Parts":
-        """Canonical, in new arrays."""
+        """Sort the entries and sum the duplicates, into new arrays."""
         return self.with_entries(*calls.coalesce(self.pattern, self.values))
 
     def canonical(self) -> "Parts":
-        """Canonical, in the same arrays if they are so already."""
+        """Return these parts if they are canonical already, and `coalesced()` if not."""
         if not calls.is_canonical(self.pattern):
             return self.coalesced()
         self.pattern.facts |= FLAGGED
         return self
 
     def without_repeats(self) -> "Parts":
-        """These parts, in their own order, unless they have repeats to be summed."""
+        """Return these parts, even unsorted, if they have no duplicates, and else `coalesced()`."""
         if self.pattern.facts & UNIQUE or calls.is_canonical(self.pattern):
             return self
         summed = self.coalesced()
@@ -143,7 +145,7 @@ class Parts:
         return self
 
     def to(self, dtype: torch.dtype) -> "Parts":
-        """Casts the values, after summing repeats. A GPU does not wait for that between floats."""
+        """Sum the duplicates and cast. Between floats a GPU skips the sum, rather than wait."""
         if self.values.dtype is dtype:
             return self
         is_linear = dtype.is_floating_point and self.dtype.is_floating_point

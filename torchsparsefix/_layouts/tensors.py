@@ -1,4 +1,4 @@
-"""Sparse tensors into `Parts` and back, on the very same arrays and outside autograd."""
+"""Takes sparse tensors apart into `Parts` and puts them together again, outside autograd."""
 
 import math
 
@@ -34,7 +34,7 @@ def compressed_arrays(tensor: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 
 def compressed_grid(layout: torch.layout, shape: Shape, indices: Tensor, values: Tensor) -> Shape:
-    """The compressed and plain sizes of one batch, in blocks. Raises if `values` does not fit."""
+    """Return one batch's shape in blocks, compressed dimension first. Raise if `values` misfits."""
     batch_dim = indices.dim() - 1
     if batch_dim < 0 or len(shape) < batch_dim + 2 or indices.shape[:-1] != shape[:batch_dim]:
         raise RuntimeError(
@@ -57,9 +57,10 @@ def compressed_grid(layout: torch.layout, shape: Shape, indices: Tensor, values:
 
 
 def take_apart(tensor: Tensor, may_wait: bool = False) -> Parts:
-    """The tensor's own arrays. Their lengths agree; their contents may be bad.
+    """Return the tensor's arrays, uncopied. Their lengths are checked, but not their contents.
 
-    With `may_wait`, a GPU raises for a bad batch instead of asserting.
+    With `may_wait`, a GPU raises for a bad batch instead of asserting. PyTorch's accessors are
+    used from Python, since one native call that returns the three arrays takes twice as long.
     """
     layout, shape = tensor.layout, (*tensor.shape,)
     if tensor.dtype not in DTYPES:
@@ -102,7 +103,7 @@ def _stack_batches(pointers: Tensor, indices: Tensor, grid: Shape, may_wait: boo
 
 
 def with_own_pattern(parts: Parts) -> Parts:
-    """On index arrays that no other tensor uses, checked if they are on the CPU."""
+    """Return `parts` on index arrays that no other tensor uses, checked if they are on the CPU."""
     pattern = parts.pattern
     if not pattern.is_fresh:
         return parts.with_entries(calls.copy(pattern), parts.values)
@@ -123,7 +124,7 @@ def new_tensor(parts: Parts) -> Tensor:
 
 
 def put_together(parts: Parts) -> Tensor:
-    """A tensor on these very arrays. Batches must have equal counts."""
+    """Build a tensor that shares the arrays of `parts`. Its batches must have equal counts."""
     layout, shape, pattern, values = parts.layout, parts.shape, parts.pattern, parts.values
     pointers, indices = pattern.pointers, pattern.indices
     if pointers is None:

@@ -10,7 +10,7 @@ COALESCED = CANONICAL | FLAGGED
 
 
 def packed_copy(array: Tensor) -> Tensor:
-    """A copy with contiguous strides even for one element, where PyTorch's checker looks too."""
+    """Copy with contiguous strides. PyTorch's checker asks for them even with one element."""
     return array.clone(memory_format=torch.contiguous_format)
 
 
@@ -41,13 +41,13 @@ class Pattern:
         return self.indices.size(-1)
 
     def like(self, pointers: Tensor | None, indices: Tensor, facts: int = COALESCED) -> "Pattern":
-        """A pattern of this form and shape, from the arrays that a primitive returned."""
+        """Make a pattern of this form and shape from the arrays that a primitive returned."""
         return Pattern(
             None if self.pointers is None else pointers, indices, self.shape, facts, True
         )
 
     def has_arrays_of(self, other: "Pattern") -> bool:
-        """Whether two patterns of one form list the same entries in the same order."""
+        """Return True if two patterns of one form list the same entries in the same order."""
         return self is other or (
             self.shape == other.shape
             and self.indices.shape == other.indices.shape

@@ -38,7 +38,7 @@ def new_compressed(
 
 
 def is_expanded(dense: Tensor) -> bool:
-    """Whether PyTorch can see that several elements share one address."""
+    """Return True if PyTorch can see that several elements share one address."""
     return not dense.is_contiguous() and _internal_overlap(dense) == 1
 
 

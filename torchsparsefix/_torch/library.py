@@ -55,7 +55,7 @@ class Parameter(NamedTuple):
 
 @functools.lru_cache(maxsize=16)  # each override asks several times in a row
 def parameters(name: str) -> list[Parameter]:
-    """Of an operator such as ``aten::add.out``."""
+    """List the parameters of an operator such as ``aten::add.out``."""
     base, _, overload = name.partition(".")
     try:
         schema = _get_schema(base, overload)
@@ -78,13 +78,13 @@ def writing_operators(key: str) -> list[str]:
 
 
 def overload(name: str) -> Any:
-    """The `torch.ops` object for a name such as ``aten::add.out``."""
+    """Return the `torch.ops` object for a name such as ``aten::add.out``."""
     base, _, suffix = name.replace("::", ":").partition(".")
     return find(f"ops.{base.replace(':', '.')}.{suffix or 'default'}")
 
 
 def quickest(name: str) -> Kernel:
-    """The cheapest way to call an operator. The compiler cannot follow it."""
+    """Return the cheapest callable for an operator. `torch.compile` cannot trace it."""
     return overload(name)._op  # type: ignore[no-any-return]
 
 
@@ -104,7 +104,7 @@ class Stock:
         raise NotImplementedError(f"{self.name} does not support these {self.key} arguments")
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        """Runs a backend's kernel on the arguments that the dispatcher gave to its override.
+        """Run a backend's kernel on the arguments that the dispatcher gave to its override.
 
         Those have bare numbers for some tensors, which the dispatcher does not take back.
         """
@@ -126,5 +126,5 @@ class Stock:
         return [scalar(x) if wanted and isinstance(x, Number) else x for x, wanted in pairs]
 
     def without_gil(self, *args: Any) -> Any:
-        """Runs the kernel while other threads run Python. Its key must not have been overridden."""
+        """Run the kernel while other threads run Python. Its key must not have been overridden."""
         return overload(self.name).redispatch(self.keys, *args)
