@@ -6,7 +6,7 @@ import torch
 
 from torchsparsefix._dispatch.record import OPERATORS
 
-from ..support.samples import COO, FORMS, PLAIN_FORMS, dense_of, seeded
+from ..support.samples import COO, FORMS, PLAIN_FORMS, arrays, dense_of, rebuilt, seeded
 from . import cases, value_cases
 from .attention_cases import attentions
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
@@ -99,3 +99,51 @@ def grid(name, seed, device, kinds=None):
 def assert_values(case, got):
     tolerance = {"rtol": 0, "atol": 0} if case.is_exact else {}
     torch.testing.assert_close(dense_of(got), case.want.to(got.dtype), **tolerance)
+
+
+def is_sparse(value):
+    return isinstance(value, torch.Tensor) and value.layout is not torch.strided
+
+
+def leaves(value):
+    """List the items of nested lists and tuples."""
+    return [y for x in value for y in leaves(x)] if isinstance(value, list | tuple) else [value]
+
+
+def map_tensors(function, value):
+    """Apply `function` to each tensor in nested lists and tuples."""
+    if type(value) in (list, tuple):
+        return type(value)(map_tensors(function, x) for x in value)
+    return function(value) if isinstance(value, torch.Tensor) else value
+
+
+def copy_of(tensor):
+    """Copy a tensor with no sparse operator, keeping the order of its entries."""
+    copies = [x.resolve_conj().resolve_neg().contiguous().clone() for x in arrays(tensor)]
+    return rebuilt(tensor, *copies) if is_sparse(tensor) else copies[0]
+
+
+def learnable(tensor):
+    """Rebuild a tensor on values that require a gradient, if its dtype can have one."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return tensor
+    *indices, values = arrays(copy_of(tensor))
+    values = values.requires_grad_().clone()  # no leaf, so that it may be updated in place
+    return rebuilt(tensor, *indices, values) if is_sparse(tensor) else values
+
+
+def empty_destination(case, like):
+    """Make an `out=` for a case's result. `like` is its first argument."""
+    dtype = like.dtype if isinstance(case.want, str) else case.want.dtype
+    layout = torch.strided if case.stored is None else COO
+    return torch.empty(0, dtype=dtype, layout=layout, device=like.device)
+
+
+def run(spelling, case, arguments):
+    """Call a spelling with these arguments in place of the case's, and leave them unchanged."""
+    options = dict(case.options)
+    if spelling.kind == "out":
+        options["out"] = empty_destination(case, leaves(arguments)[0])
+    if spelling.kind == "in place" and not arguments[0].requires_grad:
+        arguments = [copy_of(arguments[0]), *arguments[1:]]
+    return spelling.call(*arguments, **options)

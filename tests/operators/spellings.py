@@ -80,3 +80,11 @@ def spellings(operator):
     if operator.name in ops.__all__:
         found.append(Spelling(f"ops.{operator.name}", "direct", getattr(ops, operator.name)))
     return list(filter(None, map(ADAPTERS.get(operator.name, lambda x: x), found)))
+
+
+def outside_the_mode(spelling):
+    """Turn one of the mode's spellings into the plain call of the same function."""
+    if not hasattr(spelling.call, "__wrapped__") or spelling.kind != "mode":
+        return spelling
+    name = spelling.name.removesuffix(" in the mode")
+    return spelling._replace(name=name, call=spelling.call.__wrapped__)

@@ -18,11 +18,10 @@ from ..support.samples import (
     assert_stores,
     dense_of,
     entries,
-    rebuilt,
     seeded,
     sparse_sample,
 )
-from .grid import ROWS, assert_values, grid, spellings_of
+from .grid import ROWS, assert_values, copy_of, empty_destination, grid, spellings_of
 
 # The others only spell these, so one instruction set is enough for them.
 WITH_KERNELS_OF_THEIR_OWN = [
@@ -49,12 +48,8 @@ def _storages(tensor):
 def _destination(spelling, case, arguments):
     """The tensor to write to, and the case as a write to it would leave it."""
     if spelling.kind == "out":
-        dtype = arguments[0].dtype if isinstance(case.want, str) else case.want.dtype
-        layout = torch.strided if case.stored is None else COO
-        return torch.empty(0, dtype=dtype, layout=layout, device=arguments[0].device), case
-    first = arguments[0]
-    copies = [x.resolve_conj().resolve_neg().contiguous().clone() for x in arrays(first)]
-    arguments[0] = out = copies[0] if first.layout is torch.strided else rebuilt(first, *copies)
+        return empty_destination(case, arguments[0]), case
+    arguments[0] = out = copy_of(arguments[0])
     if isinstance(case.want, str):
         return out, case
     refusals = {

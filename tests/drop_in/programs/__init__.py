@@ -9,6 +9,5 @@ vocabulary   the functions that those lines call, besides PyTorch's
 inputs       lines that construct tensors
 world        runs lines, and reads the live tensors with no sparse operator
 generate     the program of a seed
-isolation    forked children, for what may crash or hang
 compare      runs programs patched, and shrinks and prints the ones that fail
 """

@@ -11,9 +11,9 @@ import torch
 
 import torchsparsefix
 
+from ...support.isolation import Death, isolated
 from . import compare, vocabulary
 from .generate import generate
-from .isolation import Death, isolated
 from .steps import STEPS
 
 _BATCH = 500

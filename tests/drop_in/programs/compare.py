@@ -7,9 +7,9 @@ import inspect
 import re
 from typing import NamedTuple
 
+from ...support.isolation import Death, isolated
 from . import vocabulary
 from .generate import Program, verified
-from .isolation import Death, isolated
 from .world import World, difference
 
 

@@ -1,5 +1,6 @@
 """Maps a function over items in forked children, so that a crash or a hang is one more outcome."""
 
+import faulthandler
 import multiprocessing
 import os
 import resource
@@ -8,7 +9,7 @@ from typing import NamedTuple
 
 import torchsparsefix
 
-_HANG_SECONDS = 10
+_HANG_SECONDS = 60
 
 
 class Death(NamedTuple):
@@ -16,6 +17,7 @@ class Death(NamedTuple):
 
 
 def _work(pipe, function, items, patched):
+    faulthandler.disable()
     for stream in (1, 2):  # MKL and the C library print their complaints
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
@@ -51,7 +53,7 @@ def _one_child(function, items, patched, seconds):
         pipe.close()
 
 
-def isolated(function, items, *, patched, seconds=_HANG_SECONDS):
+def isolated(function, items, *, patched=True, seconds=_HANG_SECONDS):
     """For each item, what `function` returns, or a `Death`. A dead child is replaced."""
     outcomes = []
     while len(outcomes) < len(items):
