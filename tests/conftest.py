@@ -4,9 +4,15 @@ import torch
 import torchsparsefix
 from torchsparsefix._primitives import backends
 
+from .support.sampling import leave_the_rest_to_the_sweeps
 from .support.settings import threads
 
 DEVICES = ["cpu", "cuda"] if torch.cuda.is_available() else ["cpu"]
+
+
+@pytest.hookimpl(tryfirst=True)  # before `-m` selects by mark
+def pytest_collection_modifyitems(items):
+    leave_the_rest_to_the_sweeps(items)
 
 
 @pytest.fixture(params=DEVICES)
