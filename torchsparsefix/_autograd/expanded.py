@@ -16,8 +16,9 @@ from .._layouts.sampling import sample_dense
 from .._primitives import calls
 from .._primitives.facts import VALID
 from .._primitives.pattern import Pattern
-from .._torch.state import hide_from_compiler, is_tracked
+from .._torch.state import is_tracked
 from .._torch.subclass import Wrapper, map_instances
+from .node import Rule, record
 from .saving import save
 
 # Up to this many elements, the gradient may as well be formed.
@@ -62,40 +63,31 @@ class _Scattered(Wrapper):
         return func(*args, **kwargs)
 
 
-class _Scatter(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, terms: Tensor, coords: Tensor, shape: torch.Size) -> Tensor:
-        save(ctx, coords)
-        scattered = _Scattered(shape, terms.dtype, terms.device)
-        scattered.coords, scattered.terms = coords, terms.detach()
-        return scattered
-
-    @staticmethod
-    @hide_from_compiler
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None, None]:
-        return None if grad is None else _Pick.apply(grad, *ctx.saved_tensors), None, None
+def _scatter(ctx: Any, terms: Tensor, coords: Tensor, shape: torch.Size) -> Tensor:
+    save(ctx, coords)
+    scattered = _Scattered(shape, terms.dtype, terms.device)
+    scattered.coords, scattered.terms = coords, terms.detach()
+    return scattered
 
 
-class _Pick(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, dense: Tensor, coords: Tensor) -> Tensor:
-        save(ctx, coords)
-        ctx.shape = dense.shape
-        return dense[tuple(coords)]
+def _pick(ctx: Any, dense: Tensor, coords: Tensor) -> Tensor:
+    save(ctx, coords)
+    ctx.shape = dense.shape
+    return dense[tuple(coords)]
 
-    @staticmethod
-    @hide_from_compiler
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, None]:
-        return None if grad is None else _Scatter.apply(grad, *ctx.saved_tensors, ctx.shape), None
+
+# Each is the other's derivative.
+_SCATTER: Rule = Rule(_scatter, lambda ctx, grad, coords: [record(_PICK, grad, coords)])
+_PICK: Rule = Rule(_pick, lambda ctx, grad, coords: [record(_SCATTER, grad, coords, ctx.shape)])
 
 
 def sample_factor(dense: Tensor, parts: Parts) -> Tensor:
-    """As `sample_dense`, without forming the gradient of a huge expanded tensor."""
+    """Do as `sample_dense` does, without forming the gradient of a huge expanded tensor."""
     node, sparse_dim = dense.grad_fn, dense.dim() - parts.dense_dim
     is_expanded = node is not None and node.name() == "ExpandBackward0"
     if not (is_expanded and dense.numel() > _SMALL and sparse_dim > 0 and is_tracked(dense)):
         return sample_dense(dense, parts)
     rows = zip(elements(parts).pattern.indices[-sparse_dim:], dense.shape, strict=False)
     coords = torch.stack([row if size != 1 else torch.zeros_like(row) for row, size in rows])
-    found: Tensor = _Pick.apply(dense, coords)
+    found: Tensor = record(_PICK, dense, coords)
     return found.reshape(parts.count, *parts.block, *dense.shape[sparse_dim:])
