@@ -2,7 +2,10 @@
 //
 // merge_plan.cpp finds the size of the result and where everything goes, and this file moves the
 // indices and values there. An operand that proves not to be canonical is coalesced first. Time and
-// memory are linear in the operands.
+// memory are linear in the operands. Two operands with the same entries need no plan.
+#include <atomic>
+#include <cstring>
+
 #include "../support/merge_plan.h"
 #include "../support/primitives.h"
 
@@ -136,6 +139,57 @@ std::optional<Merged> merge_canonical(const Entries& a, const Tensor& a_given, c
   return Merged{values, pointers, indices};
 }
 
+bool have_equal_bytes(const void* a, const void* b, int64_t bytes) {
+  std::atomic<bool> equal{true};
+  const auto compare = [&](int64_t begin, int64_t end) {
+    const auto *x = static_cast<const char*>(a), *y = static_cast<const char*>(b);
+    if (equal && std::memcmp(x + begin, y + begin, end - begin) != 0) equal = false;
+  };
+  if (a == b || bytes == 0) return true;
+  compare(0, std::min(bytes, kBlock));  // most patterns differ here, and wake no thread
+  if (equal && bytes > kBlock) parallel_ranges(bytes, 32 * kGrain, compare);
+  return equal;
+}
+
+bool have_same_entries(const Entries& a, const Entries& b) {
+  if (a.count != b.count) return false;
+  if (!a.compressed()) {
+    for (int64_t dim = 0; dim < a.dims(); ++dim) {
+      if (!have_equal_bytes(a.axis(dim), b.axis(dim), a.count * sizeof(int64_t))) return false;
+    }
+    return true;
+  }
+  return a.with_rows([&](const auto& x) {
+    using I = IndexOf<std::decay_t<decltype(x)>>;
+    const auto y = b.as_rows<I>();
+    return have_equal_bytes(x.indices, y.indices, x.count * sizeof(I)) &&
+           have_equal_bytes(x.pointers, y.pointers, (x.rows + 1) * sizeof(I));
+  });
+}
+
+// Pairs the values of two operands on one pattern by position. Gives nothing unless it is
+// canonical.
+std::optional<Merged> merge_alike(const Entries& pattern, const Tensor& a_given,
+                                  const Tensor& b_given, bool intersect) {
+  const auto [pointers, indices, facts] = copy(pattern.pointers, pattern.indices, pattern.shape);
+  if (!Facts{facts}.canonical()) return std::nullopt;
+  const Tensor values = new_values(a_given, pattern.count);
+  const Tensor a_packed = compact(a_given), b_packed = compact(b_given);
+  dispatch_value(values, [&](auto tag) {
+    using T = decltype(tag);
+    const T *a = data<T>(a_packed), *b = data<T>(b_packed);
+    T* out = mutable_data<T>(values);
+    parallel_ranges(values.numel(), 4 * kGrain, [=](int64_t begin, int64_t end) {
+      if (intersect) {
+        for (int64_t k = begin; k < end; ++k) out[k] = mul(a[k], b[k]);
+      } else {
+        for (int64_t k = begin; k < end; ++k) out[k] = add(a[k], b[k]);
+      }
+    });
+  });
+  return Merged{values, pointers, indices};
+}
+
 }  // namespace
 
 Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor a_values,
@@ -150,7 +204,10 @@ Merged merge(OptionalTensor a_pointers, Tensor a_indices, Shape a_shape, Tensor 
                                        : !pattern.facts.has(Facts::kDisordered);
   };
   std::optional<Merged> merged;
-  if (promising(a) && promising(b)) merged = merge_canonical(a, a_values, b, b_values, intersect);
+  if (promising(a) && promising(b)) {
+    merged = have_same_entries(a, b) ? merge_alike(a, a_values, b_values, intersect)
+                                     : merge_canonical(a, a_values, b, b_values, intersect);
+  }
   if (!merged) {
     const Sparse left = canonical(a, a_values), right = canonical(b, b_values);
     merged = merge_canonical(left.pattern, left.values, right.pattern, right.values, intersect);
