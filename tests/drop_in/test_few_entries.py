@@ -47,11 +47,11 @@ def test_a_copy_of_the_dense_operand_shows_in_the_peak(operands):
 def test_the_peak_is_no_higher_than_stocks(operands, row):
     """Where stock lacks the call, ours may take the allowance alone."""
     dtype = str(operands.table.dtype).removeprefix("torch.")
-    layouts = [layout for layout in ("coo", "csr") if few.exists(row, layout, dtype)]
+    layouts = [layout for layout in ("coo", "csr") if few.exists(f"{row}-{layout}", dtype)]
     if not layouts:
         pytest.skip("stock has no mean of this dtype")
     for layout in layouts:
-        case = few.SPELLINGS[row][1](operands, layout)
+        case = few.SPELLINGS[row](operands, layout)
         call = case.contenders[0].call
         case.reset()
         result, ours = _peak(call)
