@@ -1,5 +1,9 @@
 """The dense tensor that sparse parts stand for."""
 
+import contextlib
+import math
+import os
+
 import torch
 from torch import Tensor
 
@@ -7,7 +11,7 @@ from .._primitives import calls
 from .._torch.arrays import unmarked_view
 from .convert import convert
 from .elements import elements
-from .parts import BY_COLUMNS, COO, CSR, TRANSPOSED, Parts
+from .parts import BY_COLUMNS, COO, CSR, TRANSPOSED, Parts, Shape
 
 
 def densify(parts: Parts) -> Tensor:
@@ -18,3 +22,22 @@ def densify(parts: Parts) -> Tensor:
     if parts.layout not in (COO, CSR):
         dense = dense.transpose(1, 2).contiguous()  # each block's rows join the matrix's rows
     return dense if dense.shape == parts.shape else unmarked_view(dense, parts.shape)
+
+
+def require_room_for_gradient(shape: Shape, dtype: torch.dtype, device: torch.device) -> None:
+    """Refuse a dense tensor that PyTorch's formula asks for and that memory cannot hold.
+
+    One that fits is formed as in stock, however large it is.
+    """
+    size = math.prod(shape) * dtype.itemsize
+    if size <= 2**30 or device.type != "cpu":
+        return
+    with contextlib.suppress(RuntimeError):
+        if size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+            torch.empty(size, dtype=torch.uint8, device=device)  # its pages are never touched
+            return
+    raise NotImplementedError(
+        f"PyTorch's derivative formula needs a dense {tuple(shape)} tensor of {size / 2**30:.1f} "
+        "GiB here. Run the forward pass in `with torchsparsefix.sparse_mode():`, whose gradients "
+        "are sparse."
+    )

@@ -1,6 +1,7 @@
 """Batched compressed layouts store one count for all batches, so shorter ones get zeros."""
 
 import math
+import warnings
 
 import torch
 
@@ -10,7 +11,7 @@ from .parts import Parts
 
 
 def padded(parts: Parts) -> Parts:
-    """Canonical parts, with zeros at the first free positions of each shorter batch."""
+    """Store zeros at the first free positions of each shorter canonical batch, and warn."""
     pointers, indices, shape = parts.pattern.pointers, parts.pattern.indices, parts.pattern.shape
     if pointers is None or len(parts.shape) == 2 or indices.shape[0] == 0:
         return parts
@@ -22,6 +23,12 @@ def padded(parts: Parts) -> Parts:
     missing = counts.max() - counts
     if not missing.any():
         return parts
+    warnings.warn(  # from one place, so that Python shows it once
+        "The matrices of this compressed batch store different numbers of entries, so the shorter "
+        "ones were padded with stored zeros. Softmax, attention and reduce= count those. "
+        "A COO batch needs no padding: call to_sparse() on the operands first.",
+        stacklevel=1,
+    )
     # Counted from its batch's first position, an entry's position less its rank is the number of
     # free positions before it. A search in those finds how many entries precede each free one.
     count = indices.shape[0]

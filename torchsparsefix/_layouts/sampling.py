@@ -2,11 +2,14 @@
 
 import math
 
+import torch
 from torch import Tensor
 
 from .._primitives import calls
 from .._primitives.backends import is_gpu
+from .._primitives.facts import VALID
 from .._primitives.indexing import ravel
+from .._primitives.pattern import Pattern
 from .._torch.state import is_tracked
 from .convert import convert
 from .elements import elements, with_dims
@@ -14,7 +17,7 @@ from .parts import CSR, Parts
 
 
 def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
-    """The elements of `dense`, which broadcasts to the parts' shape, at their entries.
+    """Return the elements of `dense`, which broadcasts to the parts' shape, at their entries.
 
     The result broadcasts with `parts.values`, and may be a view of `dense`.
     """
@@ -38,14 +41,23 @@ def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
 
 
 def sample_sparse(source: Parts, parts: Parts) -> Tensor:
-    """What `source`, of the same shape in any format, holds at these entries, in a new tensor."""
+    """Return a copy of what `source`, of the same shape in any format, holds at these entries."""
     source = convert(source, parts.format).canonical()
     if not is_gpu(parts.values) and source.pattern.has_arrays_of(parts.pattern):
         return source.values.clone()
     return calls.sample(source.pattern, source.values, query=parts.pattern)
 
 
+def sample_broadcast(source: Parts, parts: Parts) -> Tensor:
+    """Return what `source` holds at these entries once it is broadcast, without enlarging it."""
+    source = elements(source, 0).canonical()
+    coords = elements(parts, 0).pattern.indices[parts.dim() - source.dim() :]
+    kept = [row if size != 1 else row * 0 for row, size in zip(coords, source.shape, strict=True)]
+    query = Pattern(None, torch.stack(kept) if kept else coords, source.pattern.shape, VALID)
+    return calls.sample(source.pattern, source.values, query=query).reshape(parts.values.shape)
+
+
 def spread(values: Tensor, order: Tensor, offsets: Tensor) -> Tensor:
-    """Undoes a sort: the first of each run of repeats takes its value, and the others are zeros."""
+    """Undo a sort. The first of each run of duplicates takes its value, and the others are 0."""
     zeros = values.new_zeros(order.shape[0], *values.shape[1:])
     return zeros.index_copy_(0, order[offsets[:-1]], values)

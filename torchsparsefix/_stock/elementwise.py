@@ -1,1 +1,66 @@
-"""The elementwise calls that stock serves on every device."""
+"""The elementwise calls that stock serves.
+
+Stock's functions of a COO tensor call `coalesce` first, which is ours and checks the indices and
+the flag. Its in-place forms, and all its functions of a compressed tensor, map the stored values
+one by one.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._layouts.parts import COO, SPARSE, is_inexact
+from .._primitives.backends import is_gpu
+from .conversion import is_known_canonical
+from .table import serves
+
+_REAL = (int, float)
+
+
+@serves("unary", "Unary functions of COO, and of canonical CSR and CSC")
+def _maps(a: Tensor, *, out: Tensor | None) -> bool:
+    if a.layout is COO and out is not a:
+        return out is None or out.layout is COO
+    return (out is None or out is a) and is_known_canonical(a)
+
+
+@serves("nan_to_num", "`nan_to_num` of COO")
+def _replaces(a: Tensor, *replacements: Any, out: Tensor | None) -> bool:
+    return a.layout is COO and _maps(a, out=out)
+
+
+@serves("round", "`round` to integers, of COO and of canonical CSR and CSC")
+def _rounds(a: Tensor, *, out: Tensor | None, decimals: int | None = None) -> bool:
+    return decimals is None and _maps(a, out=out)
+
+
+@serves("neg", "`neg` from COO into COO")
+def _negates(a: Tensor, *, out: Tensor | None) -> bool:
+    return out is not None and a.layout is COO is out.layout and a.dtype is out.dtype
+
+
+@serves("pow", "Real powers of COO that keep its dtype")
+def _raises_to(a: Tensor, exponent: Any, *, out: Tensor | None) -> bool:
+    """That includes negative powers, which stock takes of the stored entries alone."""
+    is_real = isinstance(exponent, _REAL) and exponent != 0
+    return a.layout is COO and is_real and out is None and torch.result_type(a, exponent) is a.dtype
+
+
+@serves("div", "COO divided by a number")
+def _divides(a: Any, b: Any, *, rounding_mode: str | None = None, out: Tensor | None) -> bool:
+    """Stock divides entry by entry."""
+    if not isinstance(a, Tensor) or a.layout is not COO:
+        return False
+    if isinstance(b, Tensor) and (b.dim() or b.layout in SPARSE):
+        return False
+    if out is not None and out.layout is not COO:
+        return False
+    if rounding_mode is None and (is_inexact(a.dtype) or a.dtype in (torch.int32, torch.int64)):
+        return True
+    return is_gpu(a) and a.is_coalesced()
+
+
+@serves("floor_divide", "Coalesced COO divided by a number, on a GPU")
+def _floors(a: Any, b: Any, *, out: Tensor | None) -> bool:
+    return _divides(a, b, rounding_mode="floor", out=out)

@@ -37,6 +37,8 @@ INDEXING = _formulas("Index", "IndexSelect")
 EXTREMES = _formulas("Amax", "Amin", "LinalgVectorNorm", "Norm")
 # With create_graph=True, this casts its sparse mask to the type of a gradient that may be dense.
 DROPOUT = _formulas("NativeDropout")
+# This makes its operand dense.
+LOG1P = _formulas("Log1P")
 # By function: the formulas that apply it to the saved operand, and only multiply or select the
 # gradient by the result. Computed at the stored entries alone, that masks the gradient.
 MASKING = {

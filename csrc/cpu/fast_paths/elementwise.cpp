@@ -146,6 +146,16 @@ OptionalTensor coalesced_form(Tensor tensor) {
   return put_together(a->layout, a->sizes, pointers, indices, values, true);
 }
 
+bool is_known_canonical(Tensor tensor) {
+  if (layout_of(tensor) == Layout::coo && !is_flagged(tensor)) return false;
+  try {
+    const auto a = taken_apart(tensor);
+    return a && is_canonical(a->pattern());
+  } catch (const std::runtime_error&) {
+    return false;  // the operator's function names the fault
+  }
+}
+
 // Of a canonical CSR matrix, with its values.
 OptionalTensor coordinate_form(Tensor tensor) {
   const auto a = taken_apart(tensor);
@@ -200,6 +210,7 @@ STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
   m.impl("_whole_scale", TORCH_BOX(&scaled));
   m.impl("_whole_to_dense", TORCH_BOX(&dense_form));
   m.impl("_whole_coalesce", TORCH_BOX(&coalesced_form));
+  m.impl("_whole_is_canonical", TORCH_BOX(&is_known_canonical));
   m.impl("_whole_to_coo", TORCH_BOX(&coordinate_form));
   m.impl("_whole_to_csr", TORCH_BOX(&compressed_form));
   m.impl("_whole_embedding_gradient", TORCH_BOX(&embedding_gradient));

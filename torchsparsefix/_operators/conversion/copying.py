@@ -4,7 +4,6 @@ import functools
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._dispatch.overrides import OTHERS, SHIMS, Override
 from ..._dispatch.promotion import Array
@@ -21,19 +20,15 @@ from ..._torch.state import hide_from_compiler
 from ..indexing.entries import result_of
 
 
-def _has_one_layout(out: Tensor, source: Any, non_blocking: bool = False) -> bool:
-    return isinstance(source, Tensor) and out.layout is source.layout
-
-
 @operator(
     "copy",
     in_place=["copy_"],
-    stock_first=_has_one_layout,
     title="`copy_` and `load_state_dict`, from any sparse tensor",
 )
 def copy_(out: Array, source: Array, non_blocking: bool = False) -> Parts:
+    """Return `source` with the shape, dtype and device of `out`, for the gate to write there."""
     if not isinstance(source, Parts):
-        raise RuntimeError(
+        raise NotImplementedError(
             f"a dense tensor cannot be copied into a {out.layout} one; convert it with to_sparse()"
         )
     if out.device.type == "meta" or source.device.type == "meta":
@@ -48,7 +43,7 @@ def copy_(out: Array, source: Array, non_blocking: bool = False) -> Parts:
 
 @functools.cache
 def _assignment_takes_arrays() -> bool:
-    """Whether ``a.data = b`` gives a compressed tensor the arrays of `b` in this PyTorch."""
+    """Return True if ``a.data = b`` gives a compressed tensor the arrays of `b` in this PyTorch."""
     with torch.inference_mode(False):
         pointers, indices = (torch.tensor(x, device="cpu") for x in ([0, 1], [0]))
         a = new_compressed(pointers, indices, torch.ones(1, device="cpu"), (1, 1), CSR)
@@ -57,7 +52,7 @@ def _assignment_takes_arrays() -> bool:
 
 
 def _shallow_copy_test(stock: Stock) -> Function:
-    """Says that ``a.data = b`` cannot work where it would leave `a` with its old elements.
+    """Answer that ``a.data = b`` cannot work where it would leave `a` with its old elements.
 
     The assignment then raises. A module's cast would make it, so `_stock/shims.py` wraps it.
     """

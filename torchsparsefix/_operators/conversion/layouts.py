@@ -13,7 +13,7 @@ from ..._autograd.tensors import wrap
 from ..._dispatch.promotion import Array
 from ..._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, declare, operator
 from ..._layouts.convert import convert, require_storable
-from ..._layouts.dense import densify
+from ..._layouts.dense import densify, require_room_for_gradient
 from ..._layouts.padding import padded
 from ..._layouts.parts import (
     BLOCKED,
@@ -33,6 +33,7 @@ from ..._layouts.tensors import put_together, take_apart
 from ..._primitives import calls, fast_paths
 from ..._primitives.backends import is_gpu
 from ..._primitives.pattern import COALESCED, packed_copy
+from ..._stock import formulas
 from ..._torch.arrays import coalesce_unmasked
 from ..._torch.state import is_tracked
 from .. import short_paths
@@ -47,6 +48,11 @@ def require_sparse(name: str, value: Array) -> None:
         raise RuntimeError(f"argument '{name}' must be a sparse tensor, not {value.layout}")
 
 
+def _dense_for_gradient(input: Array, *args: Any) -> Tensor:
+    require_room_for_gradient(input.shape, input.dtype, input.device)
+    return to_dense(input, *args)
+
+
 @operator(
     "to_dense",
     aten=["_to_dense"],
@@ -55,6 +61,7 @@ def require_sparse(name: str, value: Array) -> None:
     mode=["to_dense"],
     schemas=["to_dense(Tensor a)"],
     sorts=True,
+    in_formulas={formulas.LOG1P: _dense_for_gradient},
     title="`to_dense`",
 )
 def to_dense(

@@ -11,13 +11,13 @@ from ..._dispatch.destinations import Destination
 from ..._dispatch.promotion import Array, Number, Operand, promoted, shape_of
 from ..._dispatch.record import operator
 from ..._layouts.convert import convert
-from ..._layouts.dense import densify
+from ..._layouts.dense import densify, require_room_for_gradient
 from ..._layouts.elements import broadcast, broadcast_shapes, elements
 from ..._layouts.merge import accumulated, union, widest_index_dtype
 from ..._layouts.parts import COO, CSR, HALVES, Parts
 from ..._primitives import calls
 from ..._primitives.backends import is_gpu
-from ..._primitives.facts import VALID
+from ..._primitives.facts import FLAGGED, VALID
 from ..._primitives.pattern import Pattern, packed_copy
 from ..._stock import formulas
 from ..._torch.state import is_tracked
@@ -29,7 +29,7 @@ _LOPSIDED = 4
 
 
 def _require_alpha(alpha: Number, dtype: torch.dtype) -> None:
-    """Refuses an `alpha` that dense addition refuses."""
+    """Refuse an `alpha` that dense addition refuses."""
     kind = type(alpha)
     is_modest = kind in (int, float) and dtype.is_floating_point and abs(alpha) < 2**15
     if not (is_modest or (kind is int and alpha == 1)):
@@ -38,7 +38,7 @@ def _require_alpha(alpha: Number, dtype: torch.dtype) -> None:
 
 
 def _negated(a: Operand, b: Operand, alpha: Number) -> Number:
-    """The `alpha` that makes an addition of a subtraction."""
+    """Return the `alpha` that makes an addition of a subtraction."""
     for x in (a, b):
         if x.dtype is torch.bool if isinstance(x, Array) else isinstance(x, bool):
             raise RuntimeError("Subtraction, the `-` operator, with a bool is not supported")
@@ -46,14 +46,14 @@ def _negated(a: Operand, b: Operand, alpha: Number) -> Number:
 
 
 def _scaled(parts: Parts, factor: Number) -> Parts:
-    """`factor` must not promote the values' dtype, except that it may be an integer for bool."""
+    """Scale by a factor that does not promote the dtype, or by an integer if that is bool."""
     if factor == 1:
         return parts
     return parts.with_values(parts.values * (bool(factor) if parts.dtype is torch.bool else factor))
 
 
 def _scatter(out: Tensor, b: Parts, alpha: Number, dtype: torch.dtype) -> None:
-    """``out += alpha * b``, formed in `dtype`, touching only what `b` stores. No gradient."""
+    """Do ``out += alpha * b`` in `dtype`, outside autograd, touching only what `b` stores."""
     parts = broadcast(b.to(dtype), tuple(out.shape))
     if out.dtype is dtype and out.is_contiguous() and not (out.is_neg() or out.is_conj()):
         if not dtype.is_floating_point:
@@ -74,10 +74,11 @@ def _scatter(out: Tensor, b: Parts, alpha: Number, dtype: torch.dtype) -> None:
 def _add_into(
     out: Destination, a: Operand, b: Operand, *, alpha: Number = 1, dtype: torch.dtype
 ) -> bool:
+    """Add a sparse tensor into a dense one, or an empty one into a sparse one, in place."""
     if not isinstance(b, Parts):
         return False
     if isinstance(a, Parts):
-        is_idle = out.is_(a) and dtype is a.dtype and _is_spare(b.validated(), a)
+        is_idle = not b.count and out.is_(a) and dtype is a.dtype and _is_spare(b.validated(), a)
         if is_idle:
             _require_alpha(alpha, dtype)
             out.release_indices(a)
@@ -91,16 +92,20 @@ def _add_into(
 
 
 def _may_concatenate(a: Parts, b: Parts) -> bool:
-    """A GPU would have to wait for a canonical sum, so it concatenates whenever it may."""
-    if a.layout is not COO or b.layout is not COO or (a.is_flagged and b.is_flagged):
+    """Return True if the sum of two COO tensors may just list the entries of both.
+
+    A GPU would have to wait for a canonical sum, so it concatenates whenever it may.
+    """
+    p, q = a.pattern, b.pattern
+    if p.facts & q.facts & FLAGGED or (a.shape, p.shape) != (b.shape, q.shape):
         return False
-    if torch.bool in (a.dtype, b.dtype) or (a.shape, a.pattern.shape) != (b.shape, b.pattern.shape):
+    if torch.bool in (a.values.dtype, b.values.dtype):
         return False
-    fewer, more = sorted((a.count, b.count))
-    fits = fewer + more <= math.prod(a.pattern.shape)
+    fewer, more = sorted((a.values.size(0), b.values.size(0)))
+    fits = fewer + more <= math.prod(p.shape)
     if is_gpu(a.values):
         return fits or (a.values.is_cuda and torch.cuda.is_current_stream_capturing())
-    return fits and more <= _LOPSIDED * fewer and not (a.is_flagged or b.is_flagged)
+    return fits and more <= _LOPSIDED * fewer and not (p.facts | q.facts) & FLAGGED
 
 
 def _concatenated(a: Parts, b: Parts) -> Parts:
@@ -112,7 +117,7 @@ def _concatenated(a: Parts, b: Parts) -> Parts:
 
 
 def _is_spare(empty: Parts, other: Parts) -> bool:
-    """Whether `empty` adds nothing to `other`, not even a format or a gradient of its own."""
+    """Return True if `empty` adds nothing to `other`, not even a format or a gradient."""
     return (
         empty.count == 0
         and (empty.layout, empty.shape) == (other.layout, other.shape)
@@ -124,7 +129,9 @@ def _is_spare(empty: Parts, other: Parts) -> bool:
 def _add_sparse(
     a: Parts, b: Parts, alpha: Number, dtype: torch.dtype, keeps_entries: bool
 ) -> Parts:
-    for empty, other, factor in ((b, a, 1), (a, b, alpha)) if not (a.count and b.count) else ():
+    """Add two sparse operands. With `keeps_entries`, an empty one leaves the other's order."""
+    has_empty = not (a.values.size(0) and b.values.size(0))
+    for empty, other, factor in ((b, a, 1), (a, b, alpha)) if has_empty else ():
         if _is_spare(empty.validated(), other):
             kept = convert(
                 other.to(dtype), other.format._replace(index_dtype=widest_index_dtype(a, b))
@@ -133,9 +140,11 @@ def _add_sparse(
             return (
                 kept.with_values(packed_copy(kept.values)) if factor == 1 else _scaled(kept, factor)
             )
-    if _may_concatenate(a, b):
-        return _concatenated(a.to(dtype), _scaled(b.to(dtype), alpha))
-    a, b = a.to(dtype), b.to(dtype)
+    is_concatenated = a.layout is COO is b.layout and _may_concatenate(a, b)
+    if a.values.dtype is not b.values.dtype or a.values.dtype is not dtype:
+        a, b = a.to(dtype), b.to(dtype)
+    if is_concatenated:
+        return _concatenated(a, _scaled(b, alpha))
     if dtype in HALVES and alpha not in (1, -1):  # round once
         return union(a.to(torch.float32), _scaled(b.to(torch.float32), alpha)).to(dtype)
     return union(a, _scaled(b, alpha))
@@ -144,6 +153,7 @@ def _add_sparse(
 def _sum(
     input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype, keeps_entries: bool
 ) -> Array:
+    """Add any two operands. The sum is dense unless both are sparse."""
     _require_alpha(alpha, dtype)
     if isinstance(input, Parts) and isinstance(other, Parts):
         return _add_sparse(input, other, alpha, dtype, keeps_entries)
@@ -169,11 +179,14 @@ def _sum_of_gradients(
 ) -> Array:
     """Add as `add` does, but keep the entry order that two compressed gradients share.
 
-    That is their operand's order, and programs pair its values with its gradient's.
+    That is their operand's order, and programs pair its values with its gradient's. A formula's
+    ``1 + a`` and the sum with a broadcast gradient are dense, and may be too large to form.
     """
     a, b = input, other
-    is_pair = isinstance(a, Parts) and isinstance(b, Parts) and a.dtype is b.dtype
-    if is_pair and alpha == 1 and a.layout is not COO and a.count and b.count:
+    if not (isinstance(a, Parts) and isinstance(b, Parts)):
+        sparse: Any = a if isinstance(a, Parts) else b
+        require_room_for_gradient(broadcast_shapes(shape_of(a), shape_of(b)), dtype, sparse.device)
+    elif a.dtype is b.dtype and alpha == 1 and a.layout is not COO and a.count and b.count:
         return accumulated(a, b)
     return add(a, b, alpha=alpha, dtype=dtype)
 

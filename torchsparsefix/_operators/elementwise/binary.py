@@ -11,13 +11,11 @@ from ..._dispatch.promotion import Array, Number, Operand, is_inexact
 from ..._dispatch.record import declare, operator
 from ..._dispatch.writes import replace_coo
 from ..._layouts.dense import densify
-from ..._layouts.parts import COO, Parts, is_sparse
-from ..._primitives.backends import is_gpu
+from ..._layouts.parts import COO, Parts
 from ..reductions.sums import vector_norm
 from .pointwise import (
     as_dense,
     enlarged,
-    is_vector,
     map_in_place,
     pointwise,
     result_shape,
@@ -26,27 +24,16 @@ from .pointwise import (
 )
 
 
-def _stock_divides(a: Any, b: Any, *, rounding_mode: Any = None, out: Tensor | None) -> bool:
-    """Stock divides COO by a number, entry by entry."""
-    is_number = not isinstance(b, Tensor) or (b.dim() == 0 and not is_sparse(b))
-    if not (is_sparse(a) and a.layout is COO and is_number and (out is None or is_sparse(out))):
-        return False
-    if rounding_mode is None and (is_inexact(a.dtype) or a.dtype in (torch.int32, torch.int64)):
-        return out is None or out.layout is COO
-    return is_gpu(a) and a.is_coalesced()
-
-
-def _stock_floors(a: Any, b: Any, *, out: Tensor | None) -> bool:
-    return _stock_divides(a, b, rounding_mode="floor", out=out)
-
-
 def _divide_into(out: Destination, a: Operand, b: Operand, *, rounding_mode: Any = None) -> bool:
-    """As in stock, division by a number reaches a COO tensor's values whoever holds them."""
+    """Divide by a number in place. As in stock, that reaches the values whoever holds them."""
     is_number = not isinstance(b, Array) or (isinstance(b, Tensor) and b.dim() == 0)
-    if not (isinstance(a, Parts) and out.is_(a) and a.layout is COO and is_number):
+    if not (isinstance(a, Parts) and out.is_(a) and is_number and out.holds(a)):
         return False
-    if not out.holds(a):
-        return False
+    if a.layout is not COO:
+        is_linear = rounding_mode is None and a.dtype.is_floating_point and type(b) in (int, float)
+        if is_linear:
+            a.values.div_(b)  # type: ignore[arg-type]
+        return is_linear
     divisor: Any = b
     map_in_place(a, lambda x: x.copy_(x.clone().div_(divisor, rounding_mode=rounding_mode)))
     if rounding_mode and not a.is_flagged:  # stock's result is coalesced
@@ -61,11 +48,13 @@ def _divide_into(out: Destination, a: Operand, b: Operand, *, rounding_mode: Any
     out=["div.out", "div.out_mode"],
     mode=["div", "divide", "__truediv__"],
     into=_divide_into,
-    left_to_stock=_stock_divides,
     title="`div`, `/`",
 )
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Array:
-    """Divides the stored entries, so an unstored one stays 0 whatever the divisor holds."""
+    """Divide the stored entries. An unstored one stays 0 whatever the divisor holds."""
+    is_linear = isinstance(input, Parts) and not rounding_mode and input.dtype.is_floating_point
+    if is_linear and type(other) in (int, float):
+        return input.with_values(torch.div(input.values, other).contiguous())  # type: ignore
     divide = functools.partial(torch.div, rounding_mode=rounding_mode)
     shape = result_shape((input, other))
     if not isinstance(input, Parts):
@@ -89,7 +78,7 @@ def true_divide(input: Operand, other: Operand) -> Array:
 
 
 def _like(operand: Operand) -> Any:
-    """Ones that promote as `operand` does."""
+    """Return ones that promote as `operand` does."""
     if not isinstance(operand, Array):
         return operand
     return torch.ones([1] * operand.dim(), dtype=operand.dtype, device=operand.device)
@@ -102,7 +91,6 @@ def _like(operand: Operand) -> Any:
     out=["floor_divide.out"],
     mode=["floor_divide", "__floordiv__"],
     into=functools.partial(_divide_into, rounding_mode="floor"),
-    left_to_stock=_stock_floors,
     title="`floor_divide`, `//`",
     refuses="bool, complex",
 )
@@ -111,6 +99,8 @@ def floor_divide(input: Operand, other: Operand) -> Array:
 
 
 def _extremum(name: str) -> None:
+    """Declare `maximum` or `minimum`."""
+
     def choose(input: Array, other: Array) -> Array:
         return pointwise(name, getattr(torch, name), input, other)
 
@@ -167,7 +157,8 @@ def masked_fill(input: Array, mask: Array, value: Operand) -> Array:
 
 @operator("normalize", mode=["normalize"], title="`F.normalize`", refuses="bool, integers")
 def normalize(input: Parts, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Array:
+    """Divide by the norms along `dim`, none of which counts as less than `eps`."""
     norms = vector_norm(input, p, dim, keepdim=True)
-    if isinstance(norms, Parts) and not is_vector(norms.shape):
+    if isinstance(norms, Parts):
         return div(input, norms.with_values(norms.values.clamp_min(eps)))
-    return div(input, as_dense(norms).clamp_min(eps))
+    return div(input, norms.clamp_min(eps))

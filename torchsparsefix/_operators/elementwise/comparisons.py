@@ -16,9 +16,9 @@ from .pointwise import OnValues, as_dense, is_vector, on_entries, pointwise, res
 
 
 def _ties(a: Operand, extremes: Operand) -> Parts | None:
-    """The entries that reach the extremes, for PyTorch's formula of `amax` and its kin.
+    """Find the entries that reach the extremes, for PyTorch's formula of `amax` and its kin.
 
-    None if a stored zero does, whose share of the gradient depends on the unstored ones.
+    Return None if a stored zero does, since its share of the gradient depends on the unstored ones.
     """
     if not (isinstance(a, Parts) and a.is_matrix and isinstance(extremes, Tensor)):
         return None
@@ -29,7 +29,8 @@ def _ties(a: Operand, extremes: Operand) -> Parts | None:
 
 
 def _comparison(name: str, symbol: str, *aliases: str) -> None:
-    function = getattr(torch.ops.aten, name)
+    """Declare a comparison, with its operator symbol and its other names."""
+    function = getattr(torch, name)
 
     def compare(input: Operand, other: Operand, *, masks: bool = False) -> Array:
         if not isinstance(other, Operand):  # as in ``a == None``
@@ -63,6 +64,7 @@ _comparison("ne", "!=", "not_equal")
 
 
 def _connective(name: str, overloads: list[str], **fields: Any) -> None:
+    """Declare a logical or bitwise function of two operands."""
     function = getattr(torch, name)
     is_and = name.endswith("and")
 
@@ -86,9 +88,9 @@ for _word, _symbol in (("and", "&"), ("or", "\\|"), ("xor", "^")):
 
 
 def _holds_anywhere(name: str, function: OnValues, a: Array, b: Array) -> bool:
-    """Whether `function`, which is False for two zeros, is True for some pair of elements."""
+    """Return True if `function`, which is False for two zeros, holds for some pair of elements."""
     shape = result_shape((a, b))
-    a, b = (as_dense(x) if is_vector(x.shape) else x for x in (a, b))
+    a, b = (as_dense(x) if x.shape != shape and is_vector(x.shape) else x for x in (a, b))
     dense = next((x for x in (a, b) if isinstance(x, Tensor) and x.shape != shape), None)
     if dense is None or not (isinstance(a, Parts) or isinstance(b, Parts)):
         found = pointwise(name, function, a, b)

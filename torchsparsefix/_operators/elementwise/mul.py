@@ -19,14 +19,16 @@ from ..._stock import formulas
 from ..._torch.arrays import set_coalesced
 from .. import short_paths
 
-# Their sums of repeats change only by rounding if the repeats are promoted first.
+# Their sums of duplicates change only by rounding if the duplicates are promoted first.
 _WIDE = (torch.int32, torch.int64, torch.float32, torch.float64, torch.complex64)
 
 
 def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
-    """Keeps the entries in their order, unless a dense factor enlarges the tensor."""
-    is_linear = a.dtype in _WIDE and is_inexact(dtype)
-    parts = a.with_values(a.values.to(dtype)) if is_linear and dtype is not a.dtype else a.to(dtype)
+    """Multiply by a number or a dense tensor. The entries keep their order, unless `a` grows."""
+    parts = a
+    if a.values.dtype is not dtype:
+        is_linear = a.dtype in _WIDE and is_inexact(dtype)
+        parts = a.with_values(a.values.to(dtype)) if is_linear else a.to(dtype)
     if isinstance(factor, Tensor) and factor.dim():
         shape = broadcast_shapes(a.shape, factor.shape)
         if shape != a.shape:
@@ -39,11 +41,12 @@ def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
 
 
 def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype) -> bool:
+    """Scale the values where they are. No index is followed, so only a flag is checked."""
     if not (isinstance(a, Parts) and out.is_(a)) or isinstance(b, Parts) or shape_of(b):
         return False
-    if dtype is not a.dtype or not (out.holds(a) and out.may_write(a.values)):
+    if dtype is not a.values.dtype or not (out.holds(a) and out.may_write(a.values)):
         return False
-    if not is_gpu(a.values) and not a.validated().is_flagged and a.layout is COO:
+    if a.is_flagged and not is_gpu(a.values) and not a.validated().is_flagged:
         set_coalesced(out.tensor, False)
     a.values.mul_(b.clone() if isinstance(b, Tensor) else b)
     out.release_indices(a)
@@ -63,7 +66,7 @@ def _drop_leading_ones(a: Parts, shape: Sequence[int]) -> Array:
 
 
 def _canonical_product(a: Operand, b: Operand, *, dtype: torch.dtype) -> Array:
-    """Only a scaled COO tensor keeps its order."""
+    """Multiply for `ops`, where only a scaled COO tensor keeps its entry order."""
     product = mul(a, b, dtype=dtype)
     return (
         product.canonical() if isinstance(product, Parts) and product.layout is not COO else product
@@ -85,6 +88,7 @@ def _canonical_product(a: Operand, b: Operand, *, dtype: torch.dtype) -> Array:
     title="`mul`, `*`",
 )
 def mul(input: Operand, other: Operand, *, dtype: torch.dtype) -> Array:
+    """Multiply elementwise. An unstored entry annihilates NaN and infinity."""
     a, b = (input, other) if isinstance(input, Parts) else (other, input)
     if not isinstance(a, Parts):
         return torch.mul(input, other)  # type: ignore[arg-type]

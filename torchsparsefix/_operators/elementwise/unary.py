@@ -20,7 +20,10 @@ _ATEN = torch.ops.aten
 
 
 def _on_entries(function: OnValues) -> Callable[..., Array]:
-    """As in stock, a compressed result has its operand's entries, even the repeated ones."""
+    """Make the operator for a function that keeps zero at zero.
+
+    As in stock, a compressed result has its operand's entries, even the duplicates.
+    """
 
     def apply(input: Parts, *args: Any, **options: Any) -> Parts:
         parts = summed(input)
@@ -33,9 +36,12 @@ def _on_entries(function: OnValues) -> Callable[..., Array]:
 
 
 def _anywhere(name: str, function: OnValues, *, masks: bool = False) -> Callable[..., Array]:
-    """For a function that may move zeros, and whose further arguments may be tensors."""
+    """Make the operator for a function that may move zeros, or take further tensors."""
 
     def apply(input: Array, *args: Any, **options: Any) -> Array:
+        if not options:
+            return pointwise(name, function, input, *args, masks=masks)
+
         def call(*given: Any) -> Tensor:
             by_name = dict(zip(options, given[1 + len(args) :], strict=True))
             return function(*given[: 1 + len(args)], **by_name)
@@ -46,7 +52,7 @@ def _anywhere(name: str, function: OnValues, *, masks: bool = False) -> Callable
 
 
 def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., bool]:
-    """Writes into the values, so that ``grad.data.clamp_()`` reaches ``grad``."""
+    """Make the in-place form. It writes into the values, so ``.data.clamp_()`` works."""
     function_: Any = getattr(_ATEN, f"{name}_", None)
 
     def into(out: Destination, a: Parts, *args: Any, **options: Any) -> bool:
@@ -54,8 +60,7 @@ def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., b
             return False
         if function_ is None:
             return False
-        zero = torch.zeros(1, dtype=a.dtype, device="cpu")
-        if may_move and function(zero, *args, **options).any():
+        if may_move and function(torch.zeros(1, dtype=a.dtype, device="cpu"), *args, **options):
             raise zeros_error(name)
         if name == "abs" and a.dtype.is_complex:  # which has ``out=`` but no in-place form
             return False
@@ -68,7 +73,7 @@ def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., b
 
 
 def _mapped_gradient(kernel: OnValues) -> Callable[..., Parts]:
-    """Stock pairs the gradient's values with the saved tensor's by position; this does by index."""
+    """Make a derivative's kernel that pairs entries by index, where stock's pairs by position."""
 
     def apply(grad: Parts | Tensor, *args: Any, **options: Any) -> Parts:
         slot, saved = next((i, x) for i, x in enumerate(args) if isinstance(x, Array))
@@ -84,13 +89,6 @@ def _mapped_gradient(kernel: OnValues) -> Callable[..., Parts]:
     return apply
 
 
-def _stock_maps_coo(a: Tensor, *args: Any, out: Tensor | None) -> bool:
-    """Stock sums the repeats of COO, but not in place, and never those of another layout."""
-    if a.layout is not COO or out is a:
-        return a.layout is COO and a.is_coalesced()
-    return out is None or out.layout is COO
-
-
 def unary(
     name: str,
     overloads: Sequence[str] = ("",),
@@ -101,7 +99,7 @@ def unary(
     aliases: Sequence[str] = (),
     **fields: Any,
 ) -> None:
-    """Declares ATen's function `name`, with its in-place form and its names for the mode.
+    """Declare ATen's function `name`, with its in-place form and its names for the mode.
 
     `may_move` says that it need not keep zero at zero, and `is_in_stock` that stock has it for
     every layout. `backward` names the ATen kernel of its derivative formula.
@@ -115,7 +113,6 @@ def unary(
         "mode": [name, *aliases],
         "into": _in_values(name, function, may_move),
         "gradient": {backward: _mapped_gradient(getattr(_ATEN, backward))} if backward else {},
-        "left_to_stock": _stock_maps_coo if is_in_stock else None,
         "family": "unary" * is_in_stock,
         "title": f"`{name}`",
     }
@@ -125,17 +122,8 @@ def unary(
     declare(name, **defaults | fields)
 
 
-def _stock_rounds(a: Tensor, *, out: Tensor | None, decimals: int | None = None) -> bool:
-    return decimals is None and _stock_maps_coo(a, out=out)
-
-
-def _stock_raises_to(a: Tensor, exponent: Any, *, out: None) -> bool:
-    """That includes negative powers, which stock takes of the stored entries alone."""
-    is_real = isinstance(exponent, int | float) and exponent != 0
-    return a.layout is COO and is_real and out is None and torch.result_type(a, exponent) is a.dtype
-
-
 def _power(input: Array, exponent: Any, *, masks: bool = False) -> Array:
+    """Raise to a power. As in stock, a negative one of COO takes the stored entries alone."""
     is_negative = isinstance(exponent, int | float) and exponent < 0
     if is_negative and isinstance(input, Parts) and input.layout is COO:
         return _on_entries(torch.pow)(input, exponent)
@@ -155,8 +143,8 @@ for _name in ("signbit", "isposinf", "isneginf"):
 unary("abs", is_in_stock=True, aliases=["absolute", "__abs__"])
 unary("tanh", is_in_stock=True, backward="tanh_backward")
 unary("relu", is_in_stock=True, backward="threshold_backward", refuses="bool, complex")
-unary("round", ("", ".decimals"), left_to_stock=_stock_rounds, refuses="complex")
-unary("nan_to_num", left_to_stock=_stock_maps_coo)
+unary("round", ("", ".decimals"), refuses="complex")
+unary("nan_to_num")
 unary("angle")
 
 # Stock gets these linear ones right, or builds them from others.
@@ -166,7 +154,6 @@ unary(
     aliases=["negative", "__neg__"],
     function=lambda input: input.with_values(input.values.neg().contiguous()),
     out=["neg.out"],
-    stock_first=lambda a, *, out=None: out is not None and out.layout is a.layout,
     refuses="bool",
 )
 for _name in ("deg2rad", "rad2deg", "square", "selu", "celu", "relu6"):
@@ -186,7 +173,6 @@ declare(
     in_place=["pow_.Scalar", "pow_.Tensor"],
     mode=["pow", "__pow__"],
     into=_in_values("pow", torch.pow, True),
-    left_to_stock=_stock_raises_to,
     in_formulas={formulas.MASKING["pow"]: functools.partial(_power, masks=True)},
     title="`pow`, `**`",
 )
