@@ -8,8 +8,9 @@ export PATH := $(dir $(shell command -v $(PYTHON) || echo $(PYTHON))):$(PATH)
 SOURCES := setup.py pyproject.toml $(wildcard build_helpers/*.py csrc/*/* csrc/*/*/* cuda/*)
 INSTALLED := build/installed$(subst /,-,$(shell command -v $(PYTHON) || echo $(PYTHON)))
 
+PIP = $(PYTHON) -m pip --quiet --quiet --disable-pip-version-check # errors only
 # The package is installed by then, so this fetches only the extra's requirements.
-extra = $(PYTHON) -m pip install -q "torchsparsefix[$(1)]"
+extra = @echo "Installing what $(1) needs" && $(PIP) install "torchsparsefix[$(1)]"
 
 .PHONY: demo test sweeps programs lint bench sanitize build wheel
 
@@ -46,17 +47,23 @@ sanitize: build
 
 # Both libraries, for every GPU from Turing on. It needs neither a GPU nor a CUDA torch.
 wheel: $(filter $(CURDIR)/.venv/%,$(dir $(PYTHON))ready)
-	TORCHSPARSEFIX_CUDA=1 TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-7.5;8.0;9.0+PTX}" \
-		$(PYTHON) -m pip wheel --no-deps --wheel-dir dist .
+	@echo "Building the wheel (several minutes)"
+	@$(PIP) install auditwheel patchelf
+	@rm -rf build/wheel
+	@TORCHSPARSEFIX_CUDA=1 TORCH_CUDA_ARCH_LIST="$${TORCH_CUDA_ARCH_LIST:-7.5;8.0;9.0+PTX}" \
+		$(PIP) wheel --no-deps --wheel-dir build/wheel .
+	$(PYTHON) -m auditwheel repair --exclude 'libtorch*' --exclude 'libc10*' -w dist build/wheel/*.whl
 
 build: $(INSTALLED)
 
 $(INSTALLED): $(SOURCES) $(filter $(CURDIR)/.venv/%,$(dir $(PYTHON))ready)
-	$(PYTHON) -m pip install -q "setuptools>=77" wheel ninja
-	$(PYTHON) -m pip install --no-build-isolation -e .
-	mkdir -p build && touch $@
+	@echo "Compiling the kernels (a few minutes)"
+	@$(PIP) install "setuptools>=77" wheel ninja
+	@$(PIP) install --no-build-isolation -e .
+	@mkdir -p build && touch $@
 
 $(CURDIR)/.venv/bin/ready:
-	python3 -m venv .venv
-	$(PYTHON) -m pip install "$(TORCH)" numpy
-	touch $@
+	@echo "Installing $(TORCH) into .venv"
+	@python3 -m venv .venv
+	@$(PIP) install "$(TORCH)" numpy
+	@touch $@

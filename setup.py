@@ -1,11 +1,14 @@
 """Builds the native kernels against PyTorch's stable ABI. docs/install.md has the switches."""
 
 import importlib.util
+import os
+import subprocess
 import sys
 from pathlib import Path
 
 from setuptools import Extension, setup
-from setuptools.errors import CompileError
+from setuptools.command.bdist_wheel import bdist_wheel
+from setuptools.errors import BaseError, CCompilerError, CompileError
 
 from build_helpers import environment
 
@@ -19,7 +22,9 @@ from build_helpers import cuda_library  # noqa: E402
 
 sys.path[:] = _search_path
 
-CUDA = "torchsparsefix._cuda"
+CPU, CUDA = "torchsparsefix._cpu", "torchsparsefix._cuda"
+# Stands in the package in place of a CPU library that could not be built, and says why.
+EXCUSE = "_cpu_missing.txt"
 HOST_FLAGS = ["-O3", "-g0", "-fvisibility=hidden", "-ffp-contract=fast", "-Wno-psabi"]
 
 
@@ -29,24 +34,43 @@ def files(folder: str, pattern: str) -> list[str]:
 
 def extensions() -> list[Extension]:
     cpu = CppExtension(
-        "torchsparsefix._cpu",
+        CPU,
         files("csrc", "**/*.cpp"),
         depends=files("csrc", "**/*.h"),
         libraries=["dl", "pthread"],
         extra_compile_args={"cxx": [*HOST_FLAGS, cuda_library.STABLE_ABI]},
-        py_limited_api=True,
+        py_limited_api=True,  # so that it is not linked to torch's Python library
     )
     if not environment.newest_cuda():
         return [cpu]
-    return [cpu, Extension(CUDA, [], optional=environment.switch() != "1", py_limited_api=True)]
+    return [cpu, Extension(CUDA, [], optional=environment.switch() != "1")]
 
 
 class Build(BuildExtension):
-    def build_extensions(self) -> None:
-        # A library from an earlier build must not reach the wheel of one that leaves it out.
-        for stale in Path(self.build_lib, "torchsparsefix").glob("_cuda.*so"):
+    """Builds the libraries. A user's install goes on without them if the compiler fails."""
+
+    def get_ext_filename(self, ext_name: str) -> str:
+        return os.path.join(*ext_name.split(".")) + ".abi3.so"  # for every Python, as the wheel is
+
+    def run(self) -> None:
+        package = Path(self.build_lib, "torchsparsefix")
+        # What an earlier build left must not reach the wheel of one that leaves it out.
+        for stale in (*package.glob("_cuda.*so"), *package.glob(EXCUSE)):
             stale.unlink()
-        super().build_extensions()
+        is_required = self.inplace or self.editable_mode or environment.is_for_others()
+        try:
+            if sys.platform == "win32":
+                raise CompileError("its sources need GCC or Clang, on Linux or macOS")
+            super().run()
+        except (BaseError, CCompilerError, OSError, RuntimeError, subprocess.SubprocessError) as e:
+            if is_required:
+                raise
+            cause = f"its native library could not be compiled ({str(e).splitlines()[0]})"
+            self.warn(f"torchsparsefix is installed without its kernels, because {cause}")
+            for library in package.glob("_*.so"):
+                library.unlink()
+            package.mkdir(parents=True, exist_ok=True)
+            (package / EXCUSE).write_text(cause, encoding="utf-8")
 
     def build_extension(self, ext: Extension) -> None:
         if ext.name != CUDA:
@@ -60,9 +84,12 @@ class Build(BuildExtension):
             raise CompileError(str(error)) from error
 
 
+class Wheel(bdist_wheel):
+    """Tags the wheel for every Python, free-threaded too: the libraries use no Python symbol."""
+
+    def get_tag(self) -> tuple[str, str, str]:
+        return "py3", "none", super().get_tag()[2]
+
+
 if __name__ == "__main__":
-    setup(
-        ext_modules=extensions(),
-        cmdclass={"build_ext": Build},
-        options={"bdist_wheel": {"py_limited_api": "cp310"}},
-    )
+    setup(ext_modules=extensions(), cmdclass={"build_ext": Build, "bdist_wheel": Wheel})

@@ -85,7 +85,7 @@ def build(target: Path, folder: Path) -> None:
             run(nvcc, *flags, "-c", source, "-o", output)
         return output
 
-    jobs = int(os.environ.get("MAX_JOBS") or len(os.sched_getaffinity(0)))
+    jobs = int(os.environ.get("MAX_JOBS") or os.cpu_count() or 1)
     with ThreadPoolExecutor(jobs) as pool:
         objects = list(pool.map(compiled, sorted(Path("cuda").glob("*.cu"))))
     target.parent.mkdir(parents=True, exist_ok=True)

@@ -34,6 +34,11 @@ def switch() -> str:
     return value
 
 
+def is_for_others() -> bool:
+    """Return True for the build of a wheel to hand out, which must never lack its kernels."""
+    return switch() == "1" or "CIBUILDWHEEL" in os.environ
+
+
 def _version(text: str, name: str) -> tuple[int, int] | None:
     found = re.search(rf"^{name}\b[^=\n]*= *['\"](\d+)\.(\d+)", text, re.MULTILINE)
     return (int(found[1]), int(found[2])) if found else None

@@ -13,7 +13,7 @@ flags=(-std=c++17 -O1 -g1 -fPIC -fvisibility=hidden -fno-omit-frame-pointer -Wno
   -DTORCH_TARGET_VERSION=0x020a000000000000 -isystem "$torch/include")
 
 rm -rf "$stage"
-mkdir -p "$stage"/objects/csrc/{cpu/{support,kernels,fused,fast_paths},vector}
+find csrc -type d -exec mkdir -p "$stage/objects/{}" \;
 cp -r torchsparsefix tests pyproject.toml "$stage"
 rm -f "$stage"/torchsparsefix/*.so
 

@@ -21,7 +21,7 @@ from .._layouts.diagnose import raise_if_invalid
 from .._layouts.parts import COO, SPARSE, Parts, Unsupported
 from .._layouts.tensors import take_apart, with_own_pattern
 from .._primitives import calls
-from .._primitives.backends import is_gpu, may_use_stock, switches
+from .._primitives.backends import checks_first, is_gpu, may_use_stock, switches
 from .._stock import formulas
 from .._stock.table import Test, rows_of
 from .._torch import state
@@ -35,7 +35,6 @@ from .destinations import Destination
 from .promotion import autocast, shared
 from .record import AUTOGRAD_KEYS, Function, Operator
 
-_checks_invariants = torch.sparse.check_sparse_tensor_invariants.is_enabled
 _NOTHING = contextlib.nullcontext()
 
 
@@ -194,7 +193,7 @@ class Gate:
                 is_ours = (sparse or self.operator.creates) and (self.function or is_tracked)
                 if not is_ours or _is_foreign(tensors):
                     return stock(*args, **options)
-        checks = is_queued and (not self.declines or _checks_invariants())
+        checks = is_queued and (not self.declines or checks_first(sparse[0]))
         if is_queued and self.gpu_rows:
             row = routes.choose(self.gpu_rows, args, self._with_out(args, options))
             if row and (not checks or self._are_canonical(sparse, args, options)):

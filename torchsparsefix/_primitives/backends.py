@@ -1,7 +1,8 @@
 """Load the native libraries, and choose the backend that runs each call of a primitive.
 
-The CPU always has native kernels. A GPU has three backends, in this order: PyTorch's own kernels
-(``vendor.py``), our CUDA library, and the reference for what neither of those serves.
+The CPU has native kernels. A GPU has three backends, in this order: PyTorch's own kernels
+(``vendor.py``), our CUDA library, and the reference for what neither of those serves. Where no
+library could be built, the CPU takes a GPU's routes too.
 """
 
 import contextlib
@@ -52,6 +53,8 @@ def _update_switches() -> None:
 
 _forced_reference: list[Library] = []
 _instruction_set: Callable[[int], int]
+_cpu_absence: str | None = None
+_checks_invariants = torch.sparse.check_sparse_tensor_invariants.is_enabled
 
 
 def is_gpu(tensor: Tensor) -> bool:
@@ -186,19 +189,46 @@ def _load_cuda() -> None:
             _Gpu.absence = f"its CUDA library does not load ({error})"
 
 
+def _go_without_libraries() -> None:
+    """Serve an installation that had no compiler: the CPU takes a library-less GPU's routes."""
+    global _cpu_absence
+    excuse = _PACKAGE / "_cpu_missing.txt"  # from setup.py
+    if not excuse.is_file():
+        raise ImportError(
+            f"torchsparsefix's native library is missing from {_PACKAGE}. Build it with "
+            "`pip install --no-build-isolation .` or `make build` in the source folder."
+        )
+    _cpu_absence = _Gpu.absence = excuse.read_text(encoding="utf-8")
+    emulation.is_on = True
+    _update_switches()
+
+
+def cpu_absence() -> str | None:
+    """Return why our CPU library is not loaded, or None if it is."""
+    return _cpu_absence
+
+
+def lacks_cpu_library(tensor: Tensor) -> bool:
+    """Return True for a CPU tensor that takes the GPU's routes for want of our library."""
+    return _cpu_absence is not None and tensor.is_cpu
+
+
+def checks_first(tensor: Tensor) -> bool:
+    """Return True if a call on the GPU's routes checks the indices first, even if it must wait."""
+    return _checks_invariants() or lacks_cpu_library(tensor)
+
+
 def register() -> None:
     global _instruction_set
     LIBRARY.define("_instruction_set(int limit) -> int")
     path = next(_PACKAGE.glob("_cpu.*so"), None)
     if path is None:
-        raise ImportError(
-            f"torchsparsefix's native library is missing from {_PACKAGE}. Build it with "
-            "`pip install --no-build-isolation .` or `make build` in the source folder."
-        )
-    torch.ops.load_library(str(path))
-    _instruction_set = quickest("sparsefix::_instruction_set")
-    if torch.version.cuda is not None:
-        _load_cuda()
+        _go_without_libraries()
+    else:
+        torch.ops.load_library(str(path))
+        _instruction_set = quickest("sparsefix::_instruction_set")
+        if torch.version.cuda is not None:
+            _load_cuda()
     for name in SCHEMAS:
         LIBRARY.register(name, "CompositeExplicitAutograd", _last_resort(name))
         KERNELS[name] = _kernel(name)
@@ -206,21 +236,27 @@ def register() -> None:
         _Gpu.routers = _route_operators("CUDA")
     if choice := os.environ.get("TORCHSPARSEFIX_CPU_BACKEND"):
         select(choice)
-    _set_gpu_route(os.environ.get("TORCHSPARSEFIX_GPU_ROUTE") or "default")
+    # The table describes cuSPARSE. On a CPU only MKL has the same products.
+    lacks_products = _cpu_absence and not torch.backends.mkl.is_available()
+    default = "ours" if lacks_products else "default"
+    _set_gpu_route(os.environ.get("TORCHSPARSEFIX_GPU_ROUTE") or default)
 
 
 def is_native(device: str) -> bool:
     """Return True if our library for "cpu" or "cuda" is loaded."""
-    return device == "cpu" or (device == "cuda" and _Gpu.library is not None)
+    return not _cpu_absence if device == "cpu" else device == "cuda" and _Gpu.library is not None
 
 
 def current() -> str:
     """Return the backend that serves CPU tensors: an instruction set, or "reference"."""
-    return "reference" if _forced_reference else INSTRUCTION_SETS[_instruction_set(-1)]
+    is_reference = _forced_reference or _cpu_absence
+    return "reference" if is_reference else INSTRUCTION_SETS[_instruction_set(-1)]
 
 
 def available() -> list[str]:
     """Return the CPU backends that this processor can run, the fastest last."""
+    if _cpu_absence:
+        return ["reference"]
     before = _instruction_set(-1)
     best = _instruction_set(len(INSTRUCTION_SETS) - 1)
     _instruction_set(before)

@@ -46,11 +46,6 @@ class emulation:
     is_on = False  # CPU tensors take the GPU's routes
 
 
-def is_played_by_cpu() -> bool:
-    """Return True if stock's CPU kernels stand in for its CUDA ones, some of which they lack."""
-    return emulation.is_on
-
-
 @functools.cache
 def _is_ampere_or_later(device: int) -> bool:
     return torch.version.hip is None and torch.cuda.get_device_capability(device)[0] >= 8
@@ -71,7 +66,7 @@ def has_block_kernel(values: Tensor, dense: Tensor) -> bool:
     count, height, width = values.shape
     if height != width or height < 2 or not (count and dense.numel()):
         return False
-    if values.dtype not in (torch.float32, *_HALVES) or is_played_by_cpu():
+    if values.dtype not in (torch.float32, *_HALVES) or values.is_cpu:
         return values.dtype in BLAS_DTYPES and max(count, *dense.shape) <= _INT32_MAX
     is_tiled = height >= 16 and height.bit_count() == 1 and dense.shape[1] % height == 0
     return is_tiled and _has_triton()

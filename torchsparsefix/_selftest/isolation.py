@@ -8,12 +8,12 @@ until it dies, hangs or may be damaged, and the next one goes on from there.
 import contextlib
 import multiprocessing
 import os
-import resource
 import signal
+import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from multiprocessing.connection import Connection
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -56,7 +56,10 @@ def _work(pipe: Connection, cases: Sequence[Case], device: str, patched: bool) -
     """Sends what keeps it from starting, or None. Then each outcome, and whether it goes on."""
     for stream in (1, 2):  # MKL and the C library print their complaints
         os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
-    resource.setrlimit(resource.RLIMIT_CORE, (0, 0))
+    if sys.platform != "win32":
+        import resource
+
+        resource.setrlimit(resource.RLIMIT_CORE, (0, 0))  # stock's crashes leave no core files
     warnings.simplefilter("ignore")
     (patch if patched else unpatch)()
     pipe.send(device_fault(device))
@@ -78,8 +81,9 @@ def _one_worker(
     cases: Sequence[Case], device: str, patched: bool, seconds: float
 ) -> Iterator[Outcome]:
     """The outcomes of as many of `cases` as one process gets through: at least one."""
-    context = multiprocessing.get_context("forkserver")
-    context.set_forkserver_preload([f"{__package__}.cases"])
+    context: Any = multiprocessing.get_context("spawn" if sys.platform == "win32" else "forkserver")
+    if sys.platform != "win32":
+        context.set_forkserver_preload([f"{__package__}.cases"])
     pipe, far_end = context.Pipe(duplex=False)
     worker = context.Process(target=_work, args=(far_end, cases, device, patched), daemon=True)
     worker.start()

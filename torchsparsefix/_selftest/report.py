@@ -26,7 +26,9 @@ def _environment(device: str) -> Report:
     )
     fault = backends.gpu_fault(index) if kind == "cuda" else backends.cuda_absence()
     is_native = cpu != "reference" if kind == "cpu" else fault is None
-    route = "stock" if kind == "cuda" and backends.may_use_stock() else "ours"
+    faults = {"cpu": backends.cpu_absence(), "cuda": fault}
+    has_routes = kind == "cuda" or faults["cpu"]
+    route = "stock" if has_routes and backends.may_use_stock() else "ours"
     routes = {row.calls: route for row in ROWS if row.gpu_only}
     return {
         "torchsparsefix": __version__,
@@ -36,7 +38,9 @@ def _environment(device: str) -> Report:
         "hardware": torch.cuda.get_device_name(device) if kind == "cuda" else platform.machine(),
         "backend": "native" if is_native else "reference",
         "instruction_set": cpu if is_native and kind == "cpu" else None,
-        "libraries": {"cpu": "loaded", "cuda": f"not used, because {fault}" if fault else "loaded"},
+        "libraries": {
+            x: f"not used, because {why}" if why else "loaded" for x, why in faults.items()
+        },
         "routes": routes,
     }
 

@@ -8,11 +8,9 @@ from torch import Tensor
 from .._layouts.parts import BLOCKED, COO, SPARSE, is_inexact
 from .._layouts.tensors import compressed_arrays
 from .._primitives import elementwise
-from .._primitives.backends import is_gpu, switches
+from .._primitives.backends import checks_first, is_gpu, lacks_cpu_library, switches
 from .._torch.arrays import entry_count, is_expanded
 from .table import serves
-
-_checks_invariants = torch.sparse.check_sparse_tensor_invariants.is_enabled
 
 
 def is_known_canonical(a: Tensor) -> bool:
@@ -22,7 +20,7 @@ def is_known_canonical(a: Tensor) -> bool:
     """
     if a.is_cpu and switches.are_short_paths_open:
         return elementwise.is_canonical(a)  # type: ignore[no-any-return]
-    return a.layout is COO and is_gpu(a) and a.is_coalesced()
+    return a.layout is COO and is_gpu(a) and a.is_coalesced() and not lacks_cpu_library(a)
 
 
 def is_linear_cast(source: torch.dtype, target: torch.dtype) -> bool:
@@ -37,7 +35,7 @@ def _casts(a: Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> bo
         return True
     if is_linear_cast(a.dtype, dtype) or is_known_canonical(a):
         return True
-    return a.layout is not COO and is_gpu(a) and not _checks_invariants()
+    return a.layout is not COO and is_gpu(a) and not checks_first(a)
 
 
 @serves("copy", "`copy_` within one layout, where the destination's arrays can take the source's")

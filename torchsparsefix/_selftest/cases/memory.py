@@ -1,7 +1,6 @@
 """Hidden dense matrices, and memory that only grows."""
 
 import os
-import resource
 import sys
 from collections.abc import Callable
 from pathlib import Path
@@ -58,6 +57,8 @@ def _bytes_held(device: str) -> int:
     if torch.device(device).type == "cuda":
         return torch.cuda.memory_allocated(device)
     if sys.platform == "darwin":
+        import resource
+
         return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
     return int(Path("/proc/self/statm").read_text().split()[1]) * os.sysconf("SC_PAGE_SIZE")
 
@@ -78,17 +79,20 @@ def _stripes(device: str, period: int) -> Tensor:
     return (torch.arange(256 * 256, device=device) % period == 0).view(256, 256).float()
 
 
-@fault("CSR + CSR leaks on every call", "Memory stays flat")
 def add_leak(device: str) -> None:
     a, b = _stripes(device, 2).to_sparse_csr(), _stripes(device, 3).to_sparse_csr()
     _stays_flat(device, lambda: a + b)
 
 
-@fault("Accumulating the gradient of a CSR weight leaks", "Memory stays flat")
 def accumulation_leak(device: str) -> None:
     weight = _stripes(device, 2).to_sparse_csr().requires_grad_()
     x = torch.ones(256, 1, device=device)
     _stays_flat(device, lambda: torch.sparse.mm(weight, x).sum().backward())
+
+
+if sys.platform != "win32":  # where the standard library cannot read a process's memory
+    fault("CSR + CSR leaks on every call", "Memory stays flat")(add_leak)
+    fault("Accumulating the gradient of a CSR weight leaks", "Memory stays flat")(accumulation_leak)
 
 
 @fault("The momentum of a sparse embedding grows at every step", "It stays near the table's size")

@@ -8,7 +8,7 @@ from ..._layouts.parts import BLOCKED, BSC, BSR, COO, CSC, CSR, SPARSE
 from ..._torch.state import is_tracked
 from ..table import serves
 from .elementwise import adds_into_dense
-from .storage import is_packed_matrix, packed_values
+from .storage import is_packed_matrix, sums_repeats
 
 _SOURCE = "../TensorConversions.cpp"
 
@@ -22,12 +22,12 @@ def _to_dense(a: Tensor, dtype: Any = None, masked_grad: Any = None, *, out: Non
 
 @serves("coalesce_kernel", "`coalesce` of COO", "cuda/SparseCUDATensor.cu", gpu_only=True)
 def _coalesce_kernel(a: Tensor, *, out: None) -> bool:
-    return not a.is_coalesced() and packed_values(a) is not None
+    return not a.is_coalesced() and sums_repeats(a)
 
 
 @serves("coalesce", "`coalesce` of COO", "cuda/SparseCUDATensor.cu", gpu_only=True)
 def _coalesce(a: Tensor, *, out: None) -> bool:
-    return a.layout is COO and (a.is_coalesced() or packed_values(a) is not None)
+    return a.layout is COO and (a.is_coalesced() or sums_repeats(a))
 
 
 def _converts(a: Tensor, layout: Any, block: Any = None) -> bool:

@@ -8,10 +8,11 @@ from torch import Tensor
 
 from ..._layouts.parts import COO, CSR, HALVES, SPARSE, is_sparse
 from ..._layouts.tensors import compressed_arrays
-from ..._primitives.vendor import BLAS_DTYPES, is_ascending, is_played_by_cpu
+from ..._primitives.backends import lacks_cpu_library
+from ..._primitives.vendor import BLAS_DTYPES, is_ascending
 from ..._torch.arrays import entry_count
 from ..table import serves
-from .storage import fits_int32, is_dense, is_packed_matrix, packed_values
+from .storage import fits_int32, is_dense, is_packed_matrix, packed_values, sums_repeats
 
 _COO_SOURCE = "cuda/SparseCUDATensorMath.cu"
 
@@ -22,12 +23,17 @@ def adds_into_dense(a: Tensor) -> bool:
     It adds repeats one by one in their own dtype, which loses most of a half-precision sum.
     """
     is_accurate = a.is_coalesced() or not (a.dtype in HALVES or a.dtype is torch.bool)
-    return is_accurate and packed_values(a) is not None
+    return is_accurate and sums_repeats(a)
 
 
 def _are_alike(a: Any, b: Any, alpha: Any) -> bool:
-    """Return True for a tensor and a sparse one of its shape and dtype, which holds `alpha`."""
+    """Return True for a tensor and a sparse one of its shape and dtype, which holds `alpha`.
+
+    Stock's sums on the CPU miss a view's offset and leak memory, so they are never used.
+    """
     if not (isinstance(a, Tensor) and is_sparse(b) and a.dtype is b.dtype and a.shape == b.shape):
+        return False
+    if lacks_cpu_library(b):
         return False
     kind, dtype = type(alpha), a.dtype
     if kind is int and alpha == 1:
@@ -55,7 +61,7 @@ def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
         and b.layout is COO
         and not (a.is_coalesced() and b.is_coalesced())
         and a.dtype is not torch.bool
-        and not (a.dtype is torch.float16 and is_played_by_cpu())
+        and not (a.dtype is torch.float16 and a.is_cpu)
         and a.sparse_dim() == b.sparse_dim()
         and entry_count(a) + entry_count(b) <= math.prod(a.shape[: a.sparse_dim()])
         and packed_values(a) is not None
@@ -115,5 +121,5 @@ def _unary(a: Tensor, *, out: Tensor | None) -> bool:
     if a.layout not in SPARSE:
         return False
     if out is None:
-        return a.layout is not COO or a.is_coalesced() or packed_values(a) is not None
+        return a.layout is not COO or a.is_coalesced() or sums_repeats(a)
     return out is a and (a.layout is not COO or a.is_coalesced()) and packed_values(a) is not None

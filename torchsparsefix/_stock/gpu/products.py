@@ -7,7 +7,8 @@ from torch import Tensor
 
 from ..._layouts.parts import BSC, BSR, COO, CSC, CSR, HALVES, INT32_MAX, SPARSE
 from ..._layouts.tensors import compressed_arrays
-from ..._primitives.vendor import BLAS_DTYPES, has_half_products, is_played_by_cpu
+from ..._primitives.backends import lacks_cpu_library
+from ..._primitives.vendor import BLAS_DTYPES, has_half_products
 from ..._torch.arrays import entry_count, new_compressed, unmarked_view
 from ..._torch.library import Stock
 from ..._torch.state import is_autocasting, is_tracked
@@ -37,7 +38,7 @@ def _has_kernel(a: Tensor, dense: Tensor, columns: int) -> bool:
     if layout is CSR or layout is CSC:
         is_served = dtype in BLAS_DTYPES or (dtype in HALVES and has_half_products(values))
         return is_served and values.dim() == 1 and count <= a.numel()
-    is_served = dtype in BLAS_DTYPES or (dtype in HALVES and not is_played_by_cpu())
+    is_served = dtype in BLAS_DTYPES or (dtype in HALVES and a.is_cuda)
     is_square = values.dim() == 3 and values.size(1) == values.size(2) > 1
     return is_served and is_square and fits_int32(a)
 
@@ -58,6 +59,7 @@ def _sparse_sparse(a: Tensor, b: Tensor, right_layouts: tuple[Any, ...]) -> bool
     layouts = (COO,) if a.layout is COO else right_layouts if a.layout in (CSR, CSC) else ()
     return (
         b.layout in layouts
+        and not lacks_cpu_library(a)  # MKL leaves the columns unsorted
         and a.dtype is b.dtype
         and a.dtype in BLAS_DTYPES
         and all(is_packed_matrix(x) and 0 < entry_count(x) <= x.numel() for x in (a, b))
@@ -204,7 +206,7 @@ def _shared_csr_bmm(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
         return False
     values = packed_values(a)
     is_written = out is None or (is_dense(out) and out.shape == (*a.shape[:2], b.size(2)))
-    return values is not None and values.dim() == 1 and is_written and not is_played_by_cpu()
+    return values is not None and values.dim() == 1 and is_written and a.is_cuda
 
 
 def _block_diagonal_product(a: Tensor, b: Tensor) -> Tensor:

@@ -5,6 +5,7 @@ from torch import Tensor
 
 from ..._layouts.parts import BLOCKED, COO, INT32_MAX
 from ..._layouts.tensors import compressed_arrays
+from ..._primitives.backends import lacks_cpu_library
 from ..._torch.arrays import coo_indices, coo_values, entry_count
 
 
@@ -37,6 +38,11 @@ def packed_values(a: Tensor) -> Tensor | None:
         values = values.mT
     is_alike = pointers.dtype is indices.dtype and pointers.is_contiguous()
     return values if is_alike and indices.is_contiguous() and _is_packed(values) else None
+
+
+def sums_repeats(a: Tensor) -> bool:
+    """Return True if stock sums the repeats of a COO tensor well. Its CPU kernels drift."""
+    return packed_values(a) is not None and not lacks_cpu_library(a)
 
 
 def is_packed_matrix(a: Tensor) -> bool:
