@@ -19,6 +19,7 @@ __all__ = [
     "Prepared",
     "__version__",
     "compat",
+    "geometric",
     "is_patched",
     "nn",
     "ops",
@@ -36,6 +37,7 @@ try:
     from . import (
         _operators,  # noqa: F401
         compat,
+        geometric,
         nn,
         ops,
     )
@@ -51,7 +53,7 @@ except _MissingName as _error:
 
     _fault = str(_error)
     _warnings.warn(_fault, stacklevel=2)
-    for _name in ("Prepared", "compat", "nn", "ops", "patch", "prepare", "sparse_mode"):
+    for _name in {*__all__} - {"__version__", "is_patched", "unpatch", "unpatched"}:
         globals().pop(_name, None)
 else:
     if _os.environ.get("TORCHSPARSEFIX_AUTOPATCH", "1").lower() not in ("0", "false", "no", "off"):
