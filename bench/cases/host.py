@@ -18,8 +18,6 @@ from ..harness.timing import Case, patched
 from ..rivals.peers import Peers
 from . import operators, steps
 
-MOST_SECONDS = 12e-6
-
 
 @contextlib.contextmanager
 def _along_gpu_routes() -> Iterator[None]:

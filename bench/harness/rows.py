@@ -9,13 +9,14 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cases import few, jobs, prepared, steps, whole
+from ..cases import few, host, jobs, prepared, steps, whole
 from ..cases import operators as cases
 from ..rivals.peers import SciPy
 from .results import ANY, STOCK
 from .timing import Case
 
 MOST_OVERHEAD_SECONDS = 20e-6
+MOST_HOST_SECONDS = 12e-6
 MOST_IMPORT_SECONDS = 0.3
 MOST_LEARNABLE_BYTES = 2.5e9
 FEW_TARGET = 0.7
@@ -377,6 +378,8 @@ CLIFFS = [
     _row("cliff-reversed", "dense @ CSR", cases.reversed_product),
 ]
 
+HOST = _row("host", "On a GPU's route to stock", host.CALLS, least=0, cpu=Target(), cuda=Target())
+
 DENSE = [
     _row("dense-add", "dense + dense", partial(cases.dense_operation, apply=lambda x: x + x)),
     _row("dense-mm", "dense @ dense", partial(cases.dense_operation, apply=lambda x: x @ x)),
@@ -391,5 +394,5 @@ ROWS = {
     row.key: row for row in (*OPERATIONS, *ROUTES, TRAINING, *CLIFFS, *DENSE, *SMALL.values(), FEW)
 } | {
     row.key: row
-    for row in (*SMALL_STEPS.values(), *PREPARED, PRUNED, *JOBS, *LAYERS, SET_UP, *WHOLE)
+    for row in (*SMALL_STEPS.values(), HOST, *PREPARED, PRUNED, *JOBS, *LAYERS, SET_UP, *WHOLE)
 }

@@ -104,7 +104,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
 
     others = [*rows.ROUTES, *rows.CLIFFS, *rows.PREPARED, *rows.JOBS, rows.SET_UP, *rows.ON_GRAPHS]
     groups: list[tuple[str, list[rows.Row], Callable[..., Case]]] = [
-        (name, rows.OPERATIONS + (rows.DENSE if name == TINY else others), operation)
+        (name, rows.OPERATIONS + ([*rows.DENSE, rows.HOST] if name == TINY else others), operation)
         for name in makers
     ]
     groups += [

@@ -233,7 +233,8 @@ def _overhead(results: Results, threads: int) -> Iterator[list[str]]:
             ours, stock = timing.seconds[OURS], timing.seconds.get(STOCK)
             extra = ""
             if stock is not None:
-                missed = ours - stock > rows.MOST_OVERHEAD_SECONDS
+                most = rows.MOST_HOST_SECONDS if row is rows.HOST else rows.MOST_OVERHEAD_SECONDS
+                missed = ours - stock > most
                 extra = _marked(f"{(ours - stock) * 1e6:+.1f} µs", missed)
             title = ", ".join(filter(None, (row.title, timing.variant.replace("-", " "))))
             yield [title, _duration(ours), _duration(stock), extra]
@@ -311,7 +312,8 @@ def markdown(results: Results, details: bool = True) -> str:
         _section(
             f"Tiny inputs on {threads_in_words(threads)}",
             "A 16 x 16 matrix. A patched sparse call should cost at most "
-            f"{rows.MOST_OVERHEAD_SECONDS * 1e6:.0f} µs more than stock, and a dense one no more.",
+            f"{rows.MOST_OVERHEAD_SECONDS * 1e6:.0f} µs more than stock, one on a GPU's route "
+            f"to stock {rows.MOST_HOST_SECONDS * 1e6:.0f} µs more, and a dense one no more.",
             ("Operation", "Patched", "Stock", "Difference"),
             _overhead(results, threads),
         )

@@ -117,7 +117,9 @@ def assert_stock_is_right_or_raises(record):
 
 
 @pytest.mark.parametrize(
-    "row", [*rows.ROUTES, *rows.PREPARED, *rows.SMALL_STEPS.values()], ids=lambda row: row.key
+    "row",
+    [*rows.ROUTES, *rows.PREPARED, *rows.SMALL_STEPS.values(), rows.HOST],
+    ids=lambda row: row.key,
 )
 def test_the_calls_of_a_training_step_agree_with_the_answer(row, device):
     for variant, build in row.variants.items():

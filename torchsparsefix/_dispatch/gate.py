@@ -23,6 +23,7 @@ from .._layouts.tensors import take_apart, with_own_pattern
 from .._primitives import calls
 from .._primitives.backends import checks_first, is_gpu, may_use_stock, switches
 from .._stock import formulas
+from .._stock.gpu.kernels import run_stock, thread
 from .._stock.table import Test, rows_of
 from .._torch import state
 from .._torch.autograd import saved_hooks
@@ -114,7 +115,7 @@ class Gate:
     def enter(self, stock: Function, args: Arguments, options: Options) -> Any:
         """Run the call. `stock` takes the same arguments, and runs what we decline."""
         is_native_cpu = self.is_cpu and switches.are_short_paths_open
-        if not is_native_cpu and self.is_override and routes.thread.is_in_stock:
+        if not is_native_cpu and self.is_override and thread.is_in_stock:
             return stock(*args, **options)
         if self.variants and (variant := self.variants.get(formulas.running())):
             return variant.enter(stock, args, options)
@@ -195,9 +196,12 @@ class Gate:
                     return stock(*args, **options)
         checks = is_queued and (not self.declines or checks_first(sparse[0]))
         if is_queued and self.gpu_rows:
-            row = routes.choose(self.gpu_rows, args, self._with_out(args, options))
+            keywords = self._with_out(args, options)
+            row = routes.choose(self.gpu_rows, args, keywords)
             if row and (not checks or self._are_canonical(sparse, args, options)):
-                return routes.run_stock(row, stock, args, options)
+                if row.through:
+                    return row.through(*args, **keywords)
+                return run_stock(stock, *args, **options)
         may_wait = checks or not is_queued
         return self._serve(stock, args, options, is_tracked, checks, may_wait, prepared)
 

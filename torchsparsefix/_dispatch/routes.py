@@ -1,8 +1,5 @@
 """Choose between stock's route and ours for a call on a GPU, from the table in `_stock`."""
 
-import threading
-from typing import Any
-
 import torch
 from torch import Tensor
 
@@ -12,16 +9,8 @@ from .._primitives import calls
 from .._primitives.backends import may_use_stock
 from .._stock.table import Row, rows_of
 from .arguments import Arguments, Options
-from .record import Function
 
 DEVICE_ERRORS = (torch.OutOfMemoryError, torch.AcceleratorError)
-
-
-class _Thread(threading.local):
-    is_in_stock = False  # stock's kernels call the overrides, which then pass straight through
-
-
-thread = _Thread()
 
 
 def routes_of(operator: str) -> list[Row]:
@@ -42,12 +31,3 @@ def is_as_stock_assumes(tensor: Tensor) -> bool:
     pattern = take_apart(tensor, True).pattern
     calls.inspect(pattern)
     return calls.is_canonical(pattern) or (tensor.layout is COO and not tensor.is_coalesced())
-
-
-def run_stock(row: Row, stock: Function, args: Arguments, options: Options) -> Any:
-    """Run a call on stock's kernels all the way down."""
-    try:
-        thread.is_in_stock = True
-        return (row.through or stock)(*args, **options)
-    finally:
-        thread.is_in_stock = False

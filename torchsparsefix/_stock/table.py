@@ -21,7 +21,8 @@ class Row(NamedTuple):
     gpu_only: bool = False  # until our kernels are measured to be faster there
     in_mode: bool = False  # whether it holds in `sparse_mode()` too, and not in overrides alone
     only_moves: bool = False  # it does no arithmetic, so it holds where our route is forced too
-    # On a GPU, takes the call's arguments and re-lays them for another of stock's kernels.
+    # On a GPU, runs in place of stock's kernel, and calls the one in which that would end. It takes
+    # the same arguments as `serves`.
     through: Callable[..., Any] | None = None
 
 

@@ -1,19 +1,35 @@
 """The conversions that a GPU leaves to stock."""
 
+from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ..._layouts.parts import BLOCKED, BSC, BSR, COO, CSC, CSR, SPARSE
-from ..._torch.state import is_tracked
-from ..table import serves
-from .elementwise import adds_into_dense
+from ..._torch.state import is_tracked, without_autograd
+from ..table import Test, serves
+from .elementwise import adds_into_dense, coo_sum
+from .kernels import stock_kernel
 from .storage import is_packed_matrix, sums_repeats
 
 _SOURCE = "../TensorConversions.cpp"
 
 
-@serves("to_dense", "`to_dense` of COO, CSR and CSC", _SOURCE, gpu_only=True)
+_TO_DENSE = "`to_dense` of COO, CSR and CSC"
+
+
+def _into_zeros(a: Tensor, *defaults: Any, out: None) -> Tensor:
+    zeros = torch.zeros(a.shape, dtype=a.dtype, device=a.device)
+    return coo_sum(zeros, a, out=zeros)
+
+
+@serves("to_dense", _TO_DENSE, _SOURCE, gpu_only=True, through=_into_zeros)
+def _constant_to_dense(a: Tensor, dtype: Any = None, masked_grad: Any = None, *, out: None) -> bool:
+    return a.layout is COO and dtype is None and not is_tracked(a) and adds_into_dense(a)
+
+
+@serves("to_dense", _TO_DENSE, _SOURCE, gpu_only=True)
 def _to_dense(a: Tensor, dtype: Any = None, masked_grad: Any = None, *, out: None) -> bool:
     if a.layout is COO:
         return dtype is None and adds_into_dense(a)
@@ -45,20 +61,33 @@ def _converts(a: Tensor, layout: Any, block: Any = None) -> bool:
 _CALLS = "Conversions among COO, CSR and CSC, of blocks to COO, and between BSR and BSC"
 
 
-@serves("to_sparse", _CALLS, _SOURCE, gpu_only=True)
+def _conversion(name: str, aten: str) -> Callable[[Test], Test]:
+    """Add a row that goes straight to stock's kernel, since autograd has nothing to record."""
+    kernel = stock_kernel(aten)
+
+    def convert(a: Tensor, *args: Any, out: None, **options: Any) -> Tensor:
+        with without_autograd():
+            return kernel(a, a, *args, **options)
+
+    return serves(name, _CALLS, _SOURCE, gpu_only=True, through=convert)
+
+
+@_conversion("to_sparse", "_to_sparse")
 def _to_sparse(
     a: Tensor, *, layout: Any = None, blocksize: Any = None, dense_dim: Any = None, out: None
 ) -> bool:
     return dense_dim is None and _converts(a, layout or COO, blocksize)
 
 
-@serves("to_sparse_dims", _CALLS, _SOURCE, gpu_only=True)
+@_conversion("to_sparse_dims", "_to_sparse.sparse_dim")
 def _to_coo(a: Tensor, sparse_dim: int, *, out: None) -> bool:
     return sparse_dim == 2 and _converts(a, COO)
 
 
 def _declare(layout: Any) -> None:
-    @serves(f"to_{str(layout).removeprefix('torch.')}", _CALLS, _SOURCE, gpu_only=True)
+    name = f"to_{str(layout).removeprefix('torch.')}"
+
+    @_conversion(name, f"_{name}")
     def test(a: Tensor, *args: Any, out: None) -> bool:
         block, *rest = args if layout in BLOCKED else (None, *args)
         return not any(x is not None for x in rest) and _converts(a, layout, block)

@@ -10,8 +10,9 @@ from ..._layouts.parts import COO, CSR, HALVES, SPARSE, is_sparse
 from ..._layouts.tensors import compressed_arrays
 from ..._primitives.backends import lacks_cpu_library
 from ..._primitives.vendor import BLAS_DTYPES, is_ascending
-from ..._torch.arrays import entry_count
+from ..._torch.arrays import coo_indices, coo_values, entry_count, new_compressed, new_coo
 from ..table import serves
+from .kernels import stock_kernel
 from .storage import fits_int32, is_dense, is_packed_matrix, packed_values, sums_repeats
 
 _COO_SOURCE = "cuda/SparseCUDATensorMath.cu"
@@ -41,25 +42,24 @@ def _are_alike(a: Any, b: Any, alpha: Any) -> bool:
     return kind in (int, float) and (dtype.is_floating_point or dtype.is_complex)
 
 
+_ADD = stock_kernel("add.out")
+
+
+def coo_sum(a: Tensor, b: Tensor, *, alpha: Any = 1, out: Tensor | None) -> Tensor:
+    """Add a COO tensor to a dense or COO one, as stock's `add` and `add_` do."""
+    return _ADD(b, a, b, alpha=alpha, out=a.new_empty(0) if out is None else out)
+
+
 @serves(
-    "add",
-    "Dense + COO or CSR, and sums of uncoalesced COO",
-    f"{_COO_SOURCE}, cuda/SparseCsrTensorMath.cu",
-    gpu_only=True,
+    "add", "Dense + COO, and sums of uncoalesced COO", _COO_SOURCE, gpu_only=True, through=coo_sum
 )
 def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
-    if not ((out is None or out is a) and _are_alike(a, b, alpha)):
+    if not ((out is None or out is a) and _are_alike(a, b, alpha) and b.layout is COO):
         return False
-    if a.layout not in SPARSE:
-        if not (is_dense(a) and a.is_contiguous()):
-            return False
-        if b.layout is COO:
-            return adds_into_dense(b)
-        return b.layout is CSR and b.dtype is not torch.bool and is_packed_matrix(b)
+    if a.layout is not COO:
+        return is_dense(a) and a.is_contiguous() and adds_into_dense(b)
     return (
-        a.layout is COO
-        and b.layout is COO
-        and not (a.is_coalesced() and b.is_coalesced())
+        not (a.is_coalesced() and b.is_coalesced())
         and a.dtype is not torch.bool
         and not (a.dtype is torch.float16 and a.is_cpu)
         and a.sparse_dim() == b.sparse_dim()
@@ -69,10 +69,20 @@ def _sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
     )
 
 
-@serves("sub", "Such differences, with COO", "SparseTensorMath.cpp", gpu_only=True)
+def _coo_difference(a: Tensor, b: Tensor, *, alpha: Any = 1, out: Tensor | None) -> Tensor:
+    return coo_sum(a, b, alpha=-alpha, out=out)
+
+
+@serves("sub", "Such differences", "SparseTensorMath.cpp", gpu_only=True, through=_coo_difference)
 def _difference(a: Any, b: Any, **options: Any) -> bool:
-    is_signed = is_sparse(b) and b.layout is COO and b.dtype.is_signed
-    return is_signed and _sum(a, b, **options)
+    return _sum(a, b, **options) and b.dtype.is_signed
+
+
+@serves("add", "Dense + CSR", "cuda/SparseCsrTensorMath.cu", gpu_only=True)
+def _dense_and_csr(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
+    if not ((out is None or out is a) and _are_alike(a, b, alpha) and b.layout is CSR):
+        return False
+    return is_dense(a) and a.is_contiguous() and b.dtype is not torch.bool and is_packed_matrix(b)
 
 
 @serves("add", "CSR + CSR with sorted columns", "cuda/SparseBlasImpl.cpp", gpu_only=True)
@@ -88,22 +98,36 @@ def _csr_sum(a: Any, b: Any, *, alpha: Any = 1, out: Tensor | None) -> bool:
     return bool(first & second)
 
 
-@serves(
-    "mul",
-    "Scaling of COO and CSR, and COO * dense of its shape",
-    "SparseTensorMath.cpp, SparseCsrTensorMath.cpp",
-    gpu_only=True,
-)
+def _scaled(a: Tensor, number: complex, *, out: None) -> Tensor:
+    """Scale by the calls that stock makes. Its kernel would need the number put into a tensor."""
+    if a.layout is COO:
+        return new_coo(coo_indices(a).clone(), coo_values(a) * number, a.shape, a.is_coalesced())
+    pointers, indices, values = compressed_arrays(a)
+    return new_compressed(pointers.clone(), indices.clone(), values * number, a.shape, CSR)
+
+
+_SCALING = "Scaling of COO and CSR, and COO * dense of its shape"
+_SCALING_SOURCE = "SparseTensorMath.cpp, SparseCsrTensorMath.cpp"
+
+
+@serves("mul", _SCALING, _SCALING_SOURCE, gpu_only=True, through=_scaled)
+def _by_a_number(a: Any, b: Any, *, out: Tensor | None) -> bool:
+    if out is not None or isinstance(b, Tensor) or (a.layout is not COO and a.layout is not CSR):
+        return False
+    is_kept = type(b) is not complex and a.dtype.is_floating_point
+    return is_kept or torch.result_type(a, b) is a.dtype
+
+
+@serves("mul", _SCALING, _SCALING_SOURCE, gpu_only=True)
 def _scaling(a: Any, b: Any, *, out: Tensor | None) -> bool:
-    if out is not None:
+    if not isinstance(a, Tensor):
+        return _by_a_number(b, a, out=out)
+    if out is not None or not isinstance(b, Tensor):
         return False
     if not is_sparse(a):
         a, b = b, a
     if a.layout is not COO and a.layout is not CSR:
         return False
-    if not isinstance(b, Tensor):
-        is_kept = type(b) is not complex and a.dtype.is_floating_point
-        return is_kept or torch.result_type(a, b) is a.dtype
     if not is_dense(b) or torch.result_type(a, b) is not a.dtype or not a.dim():
         return False
     if b.dim() == 0:

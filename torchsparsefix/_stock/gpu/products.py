@@ -10,9 +10,9 @@ from ..._layouts.tensors import compressed_arrays
 from ..._primitives.backends import lacks_cpu_library
 from ..._primitives.vendor import BLAS_DTYPES, has_half_products
 from ..._torch.arrays import entry_count, new_compressed, unmarked_view
-from ..._torch.library import Stock
 from ..._torch.state import is_autocasting, is_tracked
 from ..table import serves
+from .kernels import stock_kernel
 from .storage import fits_int32, is_dense, is_packed_matrix, packed_values
 
 _SOURCE = "cuda/SparseBlasImpl.cpp, cuda/SparseCUDATensorMath.cu"
@@ -82,22 +82,16 @@ def _adds(c: Tensor, a: Tensor, b: Tensor, out: Tensor | None, scalars: dict[str
     return out is None or _writes(out, a, b)
 
 
-# Stock's kernels from before the patch, by layout, the dense factor's dimensions, and `is_cuda`.
-_KERNELS = {
-    (layout, dims, device == "CUDA"): Stock(f"aten::{name}.out", key + device)
-    for layout, dims, name, key in (
-        (COO, 2, "addmm", "Sparse"),
-        (CSR, 2, "addmm", "SparseCsr"),
-        (CSR, 1, "addmv", "SparseCsr"),
-    )
-    for device in ("CPU", "CUDA")
-}
+_ADDMM, _ADDMV = stock_kernel("addmm.out"), stock_kernel("addmv.out")
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """Call the kernel in which stock's `mm` or `mv` ends, and so spare two overrides on the way."""
-    out = b.new_zeros(a.size(0), *b.shape[1:])
-    return _KERNELS[a.layout, b.dim(), b.is_cuda](out, a, b, beta=0, alpha=1, out=out)  # type: ignore[no-any-return]
+def _product(a: Tensor, b: Tensor, *, out: None = None) -> Tensor:
+    """Multiply a COO or CSR matrix and a dense matrix or vector, as stock's `mm` and `mv` do."""
+    is_vector = b.dim() == 1
+    if is_vector and a.layout is COO:
+        return unmarked_view(_product(a, b.unsqueeze(1)), (-1,))  # type: ignore[no-any-return]
+    result = b.new_zeros(a.size(0)) if is_vector else b.new_zeros(a.size(0), b.size(1))
+    return (_ADDMV if is_vector else _ADDMM)(a, result, a, b, beta=0, alpha=1, out=result)
 
 
 _PRODUCTS, _WITH_A_VECTOR = "Products of floating-point matrices", "Such a matrix times a vector"
@@ -110,7 +104,7 @@ def _mm_by_rows(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
 
 @serves("mv", _WITH_A_VECTOR, _SOURCE, gpu_only=True, through=_product)
 def _mv_by_rows(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
-    return out is None and a.layout is CSR and _mv(a, b, out=None)
+    return out is None and (a.layout is CSR or a.layout is COO) and _mv(a, b, out=None)
 
 
 @serves("mm sparse_sparse_matmul", _PRODUCTS, _SOURCE, gpu_only=True)
@@ -129,7 +123,19 @@ def _mv(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
     return is_written and b.shape == a.shape[1:] and _has_kernel(a, b, 1)
 
 
-@serves("addmm", "`addmm` with one sparse factor, and `F.linear`", _SOURCE, gpu_only=True)
+def _added_product(c: Tensor, a: Tensor, b: Tensor, *, out: None, **scalars: Any) -> Tensor:
+    return _ADDMM(a, c, a, b, **scalars, out=b.new_empty(a.size(0), b.size(1)))
+
+
+_ADDED = "`addmm` with one sparse factor, and `F.linear`"
+
+
+@serves("addmm", _ADDED, _SOURCE, gpu_only=True, through=_added_product)
+def _csr_addmm(c: Tensor, a: Tensor, b: Tensor, *, out: Tensor | None, **scalars: Any) -> bool:
+    return out is None and a.layout is CSR and _addmm(c, a, b, out=None, **scalars)
+
+
+@serves("addmm", _ADDED, _SOURCE, gpu_only=True)
 def _addmm(c: Tensor, a: Tensor, b: Tensor, *, out: Tensor | None, **scalars: Any) -> bool:
     return _sparse_dense(a, b, (CSR, CSC, BSC)) and _adds(c, a, b, out, scalars)
 
@@ -150,7 +156,21 @@ def _is_constant(*tensors: Tensor) -> bool:
     return not is_autocasting()
 
 
-@serves("sparse_mm", "`torch.sparse.mm` with constant sparse factors", _SOURCE, gpu_only=True)
+def _recorded_product(a: Tensor, b: Tensor, reduce: None = None, *, out: None) -> Tensor:
+    """Multiply by `torch.mm` if `b` needs a gradient. Its formula for `b` is the same one."""
+    return torch.mm(a, b) if is_tracked(b) else _product(a, b)
+
+
+_SPARSE_MM = "`torch.sparse.mm` with constant sparse factors"
+
+
+@serves("sparse_mm", _SPARSE_MM, _SOURCE, gpu_only=True, through=_recorded_product)
+def _sparse_mm_by_rows(a: Tensor, b: Tensor, reduce: str | None = None, *, out: None) -> bool:
+    is_served = reduce is None and _mm_by_rows(a, b, out=None)
+    return is_served and _is_constant(a) and _has_gradient(a, b)
+
+
+@serves("sparse_mm", _SPARSE_MM, _SOURCE, gpu_only=True)
 def _sparse_mm(a: Tensor, b: Tensor, reduce: str | None = None, *, out: None) -> bool:
     if reduce is not None or not _is_constant(a, b):
         return False
@@ -209,7 +229,7 @@ def _shared_csr_bmm(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
     return values is not None and values.dim() == 1 and is_written and a.is_cuda
 
 
-def _block_diagonal_product(a: Tensor, b: Tensor) -> Tensor:
+def _block_diagonal_product(a: Tensor, b: Tensor, *, out: None) -> Tensor:
     """Multiply batches in one call, with the sparse ones along the diagonal of one CSR matrix."""
     (batches, rows, cols), (pointers, indices, values) = a.shape, compressed_arrays(a)
     dtype = indices.dtype if max(values.numel(), batches * cols) <= INT32_MAX else torch.int64
