@@ -7,6 +7,7 @@
 | `products` | The rule of every product: SpMM, SDDMM, a vector, blocks and a linear layer |
 | `primitives`, `formulas` | The rule of any other primitive, which saves what its formulas name |
 | `fused` | The rules of the CPU's softmax and attention kernels |
+| `rows` | The rules of the CPU's sums along a dimension, and of their adjoint |
 | `tensors` | The step from a sparse tensor to its values and back, at both ends of an operator |
 | `stock_calls` | Constructors and conversions, which PyTorch runs and we differentiate |
 | `dense` | Dense results that get a sparse gradient; the warning of a huge dense one |
@@ -17,8 +18,9 @@
 Any other call is differentiated by PyTorch's own formulas, which run on our kernels.
 """
 
-from . import formulas, primitives, products, transforms
+from . import formulas, primitives, products, rows, transforms
 
 primitives.register(formulas.FORMULAS, products.RECORDERS)
 transforms.register()
 products.register()
+rows.register()
