@@ -23,8 +23,8 @@ from .._layouts.tensors import take_apart, with_own_pattern
 from .._primitives import calls
 from .._primitives.backends import checks_first, is_gpu, may_use_stock, switches
 from .._stock import formulas
-from .._stock.gpu.kernels import run_stock, thread
-from .._stock.table import Test, rows_of
+from .._stock.gpu.kernels import thread
+from .._stock.table import Row, Test, rows_of
 from .._torch import state
 from .._torch.autograd import saved_hooks
 from .._torch.subclass import Operand
@@ -128,8 +128,13 @@ class Gate:
                 return self._leave(stock, args, options)
             except RuntimeError:
                 pass
+        if self.gpu_rows and not is_native_cpu and routes.needs_only_a_row(args, self.records):
+            keywords = self._with_out(args, options)
+            if row := routes.choose(self.gpu_rows, args, keywords):
+                return routes.follow(row, stock, args, options, keywords)
+            return self._classify(stock, args, options, [])
         if self.records or not is_native_cpu:
-            return self._classify(stock, args, options)
+            return self._classify(stock, args, options, self.gpu_rows)
         if self.fast_path and (result := self.try_fast_path(args, options)) is not None:
             return result
         if self.stock_tests and self._passes(self.stock_tests, args, options):
@@ -167,7 +172,9 @@ class Gate:
             views.remember(result, args[0])
         return result
 
-    def _classify(self, stock: Function, args: Arguments, options: Options) -> Any:
+    def _classify(
+        self, stock: Function, args: Arguments, options: Options, gpu_rows: list[Row]
+    ) -> Any:
         """Find out what the dispatch key does not say: the device, and whether autograd records."""
         tensors = tensors_in((*args, *options.values()) if options else args)
         sparse, prepared = [], None
@@ -195,13 +202,11 @@ class Gate:
                 if not is_ours or _is_foreign(tensors):
                     return stock(*args, **options)
         checks = is_queued and (not self.declines or checks_first(sparse[0]))
-        if is_queued and self.gpu_rows:
+        if is_queued and gpu_rows:
             keywords = self._with_out(args, options)
-            row = routes.choose(self.gpu_rows, args, keywords)
+            row = routes.choose(gpu_rows, args, keywords)
             if row and (not checks or self._are_canonical(sparse, args, options)):
-                if row.through:
-                    return row.through(*args, **keywords)
-                return run_stock(stock, *args, **options)
+                return routes.follow(row, stock, args, options, keywords)
         may_wait = checks or not is_queued
         return self._serve(stock, args, options, is_tracked, checks, may_wait, prepared)
 

@@ -104,7 +104,8 @@ def _mm_by_rows(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
 
 @serves("mv", _WITH_A_VECTOR, _SOURCE, gpu_only=True, through=_product)
 def _mv_by_rows(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
-    return out is None and (a.layout is CSR or a.layout is COO) and _mv(a, b, out=None)
+    is_served = out is None and (a.layout is CSR or a.layout is COO) and b.dim() == 1
+    return is_served and _has_kernel(a, b, 1) and a.size(1) == b.size(0)
 
 
 @serves("mm sparse_sparse_matmul", _PRODUCTS, _SOURCE, gpu_only=True)
