@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._layouts.parts import BSC, BSR, COO, CSC, CSR, HALVES, INT32_MAX, SPARSE
 from ..._layouts.tensors import compressed_arrays
-from ..._primitives.backends import lacks_cpu_library
+from ..._primitives.backends import is_gpu, lacks_cpu_library
 from ..._primitives.vendor import BLAS_DTYPES, has_half_products
 from ..._torch.arrays import entry_count, new_compressed, unmarked_view
 from ..._torch.state import is_autocasting, is_tracked
@@ -20,6 +20,11 @@ _SOURCE = "cuda/SparseBlasImpl.cpp, cuda/SparseCUDATensorMath.cu"
 # Stock's COO products use an algorithm that launches one block for every 16 dense columns, along an
 # axis that holds 65,535. Past that, cuSPARSE before CUDA 13.2 may silently give zeros.
 _MAX_COO_COLUMNS = 65_535 * 16
+
+
+def _is_played_by_cpu(a: Tensor) -> bool:
+    """Return True if stock's CPU kernels, which lack some products, stand in for its CUDA ones."""
+    return a.is_cpu and is_gpu(a)
 
 
 def _has_kernel(a: Tensor, dense: Tensor, columns: int) -> bool:
@@ -38,7 +43,7 @@ def _has_kernel(a: Tensor, dense: Tensor, columns: int) -> bool:
     if layout is CSR or layout is CSC:
         is_served = dtype in BLAS_DTYPES or (dtype in HALVES and has_half_products(values))
         return is_served and values.dim() == 1 and count <= a.numel()
-    is_served = dtype in BLAS_DTYPES or (dtype in HALVES and a.is_cuda)
+    is_served = dtype in BLAS_DTYPES or (dtype in HALVES and not _is_played_by_cpu(a))
     is_square = values.dim() == 3 and values.size(1) == values.size(2) > 1
     return is_served and is_square and fits_int32(a)
 
@@ -227,7 +232,7 @@ def _shared_csr_bmm(a: Tensor, b: Tensor, *, out: Tensor | None) -> bool:
         return False
     values = packed_values(a)
     is_written = out is None or (is_dense(out) and out.shape == (*a.shape[:2], b.size(2)))
-    return values is not None and values.dim() == 1 and is_written and a.is_cuda
+    return values is not None and values.dim() == 1 and is_written and not _is_played_by_cpu(a)
 
 
 def _block_diagonal_product(a: Tensor, b: Tensor, *, out: None) -> Tensor:
