@@ -202,11 +202,14 @@ class SparseLinear(_extras.ModuleWithIndices):
         with _unobserved():
             parts = _buffers.read(given, state["values"], (self.out_features, self.in_features))
             arrays = _buffers.arrays_of(parts, given[-1].device)
-            if parts.values.shape != self.values.shape:
-                _extras.replace_data(self.values, self.values.new_empty(parts.values.shape))
-            for name, old, new in zip(self._INDICES, self._arrays(), arrays, strict=True):
-                if (old.shape, old.dtype) != (new.shape, new.dtype):
-                    self.register_buffer(name, _torch.empty_like(new, device=old.device))
+            size, held = parts.values.shape, self._arrays()
+            if size != self.values.shape or held[-1].dtype != arrays[-1].dtype:
+                # All four get new memory, so that an earlier `state_dict()` stays consistent.
+                _extras.replace_data(self.values, self.values.new_empty(size))
+                for name, new in zip(self._INDICES, arrays, strict=True):
+                    self.register_buffer(name, _torch.empty_like(new, device=held[-1].device))
+            elif self.values.grad is not None and not _buffers.lists(parts.pattern, held):
+                self.values.grad = None  # it was for other weights
         state.update(zip(needed, (*arrays, parts.values), strict=True))
         self._parked = tuple(arrays) if self.col_indices.is_meta else ()
 

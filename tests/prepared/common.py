@@ -7,6 +7,10 @@ from ..support.samples import Form, seeded, sparse_sample
 CSR = Form(torch.sparse_csr)
 BLOCKS = Form(torch.sparse_bsr, (2, 3))
 
+# Two patterns with one number of entries, so that no error of shape tells them apart.
+A = torch.tensor([[0.0, 3, 0, 1], [2, 0, 0, 0], [0, 0, 0, 0], [4, 0, 5, 0]])
+B = A.T.contiguous()
+
 
 def matrix(shape=(4, 6), form=CSR, dtype=torch.float64, seed=0, device="cpu"):
     """A prepared matrix with no zero among its values, and its dense twin."""

@@ -39,6 +39,16 @@ def test_committed_layer_opens_and_is_what_a_layer_saves():
     assert_close(layer.state_dict(), state)
 
 
+@pytest.mark.parametrize("name", ["entries", "blocks"])
+def test_committed_pickled_layers_open_and_train(name):
+    layer = torch.load(SAVED / "pickled_layers.pt", weights_only=False)[name]
+    out = layer(torch.eye(4))
+    assert_close(out, DENSE.T + torch.arange(4))
+    out.sum().backward()
+    assert_close(layer.values.grad, torch.ones_like(layer.values))
+    assert layer.state_dict().keys() == torch.load(SAVED / "sparse_linear.pt").keys()
+
+
 @pytest.mark.parametrize("form", [CSR, BLOCKS], ids=str)
 def test_a_matrix_and_its_transpose_come_back(form):
     p, dense = matrix(form=form)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
-from torchsparsefix import ops, prepare, sparse_mode, unpatched
+from torchsparsefix import Prepared, ops, prepare, sparse_mode, unpatched
 
 from ..support.samples import (
     DTYPES,
@@ -131,6 +131,7 @@ CALLS = {
     "square": lambda a, x: (a @ a).to_dense() @ x,
     "with its transpose": lambda a, x: (a + a.t()).to_dense() @ x,
     "plain": lambda a, x: ops.spmm(a.to_sparse_csr(), x) if is_prepared(a) else a @ x,
+    "COO": lambda a, x: ops.spmm(a.to_sparse(), x) if is_prepared(a) else a @ x,
     "checkpoint": lambda a, x: checkpoint(torch.matmul, a, x, use_reentrant=False),
 }
 
@@ -160,6 +161,39 @@ def test_gradient_reaches_the_source_unpatched_and_in_the_mode(form):
             (grad,) = torch.autograd.grad((prepare(leaf) @ x).sum(), leaf)
         assert grad.layout is form.layout
         assert_close(dense_of(grad), x.sum(1) * a.stored)
+
+
+ON_A_HUGE_MATRIX = {
+    "rows": lambda p: p[torch.arange(0, p.shape[0], 2)],
+    "symmetrised": lambda p: p + p.t(),
+    "square": lambda p: p @ p,
+    "triu": lambda p: p.triu(),
+    "cat": lambda p: torch.cat([p, p]),
+    "hstack": lambda p: torch.hstack([p, p]),
+    "normalised": lambda p: p / p.sum(1, keepdim=True),
+    "special": torch.special.expm1,
+    "to_sparse": lambda p: p.to_sparse(),
+    "to_sparse_csc": lambda p: p.to_sparse_csc(),
+    "to_sparse_bsr": lambda p: p.to_sparse_bsr((2, 2)),
+}
+
+
+@pytest.mark.parametrize("name", ON_A_HUGE_MATRIX)
+def test_no_gradient_is_dense(name):
+    """The large matrix's dense gradient would take 2 TB."""
+    gradients, indices = [], [[0, 0, 1, 2], [1, 3, 0, 2]]
+    for side in (4, 2**19):
+        p = prepare(torch.sparse_coo_tensor(indices, [1.0, 2, 3, 4], (side, side)))
+        values = p.values().clone().requires_grad_()
+        ON_A_HUGE_MATRIX[name](p.with_values(values)).sum().backward()
+        gradients.append(values.grad)
+    assert_close(*gradients)
+
+
+def test_the_class_is_public_and_cannot_be_called():
+    assert type(matrix()[0]) is Prepared
+    with pytest.raises(TypeError, match="use torchsparsefix.prepare"):
+        Prepared(torch.eye(2))
 
 
 def test_a_leaf_accumulates_a_prepared_gradient_and_sgd_trains_it():

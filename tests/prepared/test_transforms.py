@@ -1,14 +1,17 @@
 """Prepared matrices under `torch.compile` and `torch.func`."""
 
+import copy
+
 import pytest
 import torch
 import torch.nn.functional as F
+from torch._dynamo.utils import counters
 from torch.testing import assert_close
 
-from torchsparsefix import compat, ops
+from torchsparsefix import compat, ops, prepare
 from torchsparsefix.nn import SparseLinear
 
-from .common import BLOCKS, CSR, dense_with, is_prepared, matrix, randn
+from .common import BLOCKS, CSR, A, B, dense_with, is_prepared, matrix, randn
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +107,52 @@ def test_inductor_trains_a_model_with_a_buffer_and_a_sparse_layer():
     leaves = x, *model.parameters()
     compiled = torch.compile(model, fullgraph=True)
     assert_close(*(with_gradients(lambda *_, m=m: m(x), *leaves) for m in (compiled, model)))
+
+
+@pytest.mark.sweep
+def test_a_stored_graph_for_one_pattern_does_not_serve_two(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    p, q, x = prepare(A.to_sparse()), prepare(B.to_sparse()), torch.randn(4, 2)
+    for second in (p * 2, q, copy.deepcopy(p), q * 2):
+        torch.compiler.reset()  # which leaves only what another process would find on disk
+        counters.clear()
+        product = torch.compile(lambda p, q, x: q @ (p @ x), fullgraph=True)
+        assert_close(product(p, second, x), second.to_dense() @ A @ x)
+    if torch.__version__ >= "2.13":
+        assert counters["aot_autograd"]["autograd_cache_hit"] == 1
+
+
+def test_compiled_copies_of_a_layer_follow_their_own_patterns():
+    first = SparseLinear(A)
+    model, x = torch.nn.Sequential(first, copy.deepcopy(first)), torch.randn(3, 4)
+    compiled = traced(model)
+    assert_close(compiled(x), x @ A.T @ A.T)
+    model[1].load_state_dict(SparseLinear(B).state_dict())
+    assert_close(compiled(x), x @ A.T @ B.T)
+    first.rewire(B)
+    assert_close(compiled(x), x @ (A * B.sign()).T @ B.T)
+    first.col_indices[0] = 99
+    with pytest.raises(RuntimeError, match="99"):
+        compiled(x)
+
+
+@pytest.mark.sweep
+def test_a_compiled_layer_trains_while_its_pattern_shrinks():
+    layer, x = SparseLinear(torch.rand(4, 4)), torch.randn(3, 4)
+    compiled = traced(layer)
+    for diagonal in (-2, -1, 0, 1):
+        layer.rewire(torch.ones(4, 4).triu(diagonal))
+        found = (with_gradients(lambda _, m=m: m(x), layer.values) for m in (compiled, layer))
+        assert_close(*found)
+
+
+@pytest.mark.sweep
+def test_rows_are_normalised_in_one_graph():
+    def mean(a, x):
+        return (a / a.sum(1, keepdim=True)) @ x
+
+    p, x = prepare((A + B).to_sparse()), torch.randn(4, 2)
+    assert_close(traced(mean)(p, x), mean(A + B, x))
 
 
 def _loss(function):

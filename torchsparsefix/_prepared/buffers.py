@@ -54,12 +54,12 @@ def read(arrays: Sequence[Tensor], values: Tensor, shape: Shape) -> Parts:
         return outline(prepare(new_compressed(pointers, indices, values, shape, layout)))
 
     found = parts(_stand_in(values.shape, indices.device))  # the values may be sharded
-    if _lists(found.pattern, arrays):
+    if lists(found.pattern, arrays):
         return found.with_values(values)
     return parts(values.detach().to(indices.device))
 
 
-def _lists(pattern: Any, arrays: Sequence[Tensor]) -> bool:
+def lists(pattern: Any, arrays: Sequence[Tensor]) -> bool:
     """Return True if the buffers hold the entries of `pattern`, in its order."""
     pairs = zip((pattern.pointers, pattern.indices), arrays[1:], strict=True)
     return all(a.device == b.device and torch.equal(a, b) for a, b in pairs)
@@ -108,11 +108,11 @@ def checked(
         for array in arrays:
             watch(array)
         stamps = [*map(stamp, arrays)]
-        is_same = last is not None and last.fits(values) and _lists(last.source, arrays)
+        is_same = last is not None and last.fits(values) and lists(last.source, arrays)
         if last is None or not is_same or tuple(arrays[0].tolist()) != shape:
             try:
                 parts = read(arrays, _stand_in(values.shape, arrays[-1].device), shape)
-                if not _lists(parts.pattern, arrays):
+                if not lists(parts.pattern, arrays):
                     raise RuntimeError(_UNSORTED)
             except RuntimeError as error:
                 raise RuntimeError(f"the layer's buffers hold no valid pattern: {error}") from None

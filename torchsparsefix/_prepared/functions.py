@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from .._autograd.dense import with_dense_gradient
+from .._autograd.tensors import unwrap, wrap
 from .._dispatch.arguments import Arguments, Options
 from .._dispatch.gate import Entry, Gate
 from .._dispatch.mode import operator_of, sparse_mode
@@ -77,6 +78,12 @@ def _converted(func: Any, args: Arguments, options: Options) -> Any:
     args, options = map_instances(Prepared, unprepared, (tuple(args), options))
     with sparse_mode():
         return func(*args, **options)
+
+
+def _to_layout(func: Any, args: Arguments, options: Options) -> Any:
+    """Serve `to_sparse` and its kin. Their own gradient would keep all of a dense one."""
+    result = _converted(func, args, options)
+    return wrap(unwrap(result)) if result.requires_grad else result
 
 
 def on_copies(func: Any, args: Arguments, options: Options) -> Any:
@@ -177,7 +184,7 @@ def _named_routes() -> dict[Any, Route]:
     for names, route in (
         (_OF_VALUES, on_values),
         ("t", transpose),
-        (_CONVERSIONS, _converted),
+        (_CONVERSIONS, _to_layout),
         ("zeros_like empty_like", _like),
         ("values _values", _values),
         ("sum", _sum),
@@ -212,7 +219,7 @@ def _route(func: Any) -> Route:
         return functools.partial(_in_place, getattr(Tensor, _AUGMENTED.get(name, ""), None))
     if name.endswith("_") and not name.endswith("__") and returns_tensors(name):
         return functools.partial(_in_place, getattr(Tensor, name[:-1], None))
-    if record := _record(func, name):
+    if record := _record(func, name.removeprefix("special_")):
         return functools.partial(by_record, record)
     return on_copies if name in _OPERATORS or returns_tensors(name) else _itself
 

@@ -33,10 +33,13 @@ def hand_over_hooks(old: torch.nn.Module, new: torch.nn.Module) -> None:
 def replace_data(parameter: Tensor, new: Tensor) -> None:
     """Give a parameter other memory, of any shape. An optimizer that holds it still does.
 
-    Autograd remembers the old shape while an old graph lives, unless the dtype changes.
+    While an old graph lives, the node that adds up its gradients expects the old shape. A change of
+    dtype discards that node. With the same shape it stays, since DDP's hooks are on it.
     """
     parameter.grad = None
-    parameter.data = new.new_empty(0, dtype=torch.half if new.dtype is torch.float else torch.float)
+    if new.shape != parameter.shape:
+        other_dtype = torch.half if new.dtype is torch.float else torch.float
+        parameter.data = new.new_empty(0, dtype=other_dtype)
     parameter.data = new
 
 
