@@ -122,8 +122,7 @@ class SparseLinear(_extras.ModuleWithIndices):
         values, shape = self.values, (self.out_features, self.in_features)
         if mask.shape != shape:
             raise RuntimeError(f"argument 'mask' must have shape {shape}, not {tuple(mask.shape)}")
-        if type(values) is not _Parameter:
-            raise RuntimeError("rewire needs `values` to be a Parameter, and not sharded")
+        self._require_unsharded()
         if optimizer is not None:
             if not any(x is values for group in optimizer.param_groups for x in group["params"]):
                 raise ValueError("argument 'optimizer' does not train this layer's values")
@@ -175,6 +174,10 @@ class SparseLinear(_extras.ModuleWithIndices):
         if bias is not None and getattr(bias, "shape", None) != (self.out_features,):
             raise RuntimeError(f"bias must be a tensor of shape ({self.out_features},)")
 
+    def _require_unsharded(self) -> None:
+        if type(self.values) is not _Parameter:
+            raise RuntimeError("the layer's values cannot be resized: they are sharded or computed")
+
     def _checked(self, values: _Tensor | None = None) -> _buffers.Checked:
         """Return the pattern that the buffers hold now."""
         values, last = self.values if values is None else values, self._last_checked
@@ -203,7 +206,8 @@ class SparseLinear(_extras.ModuleWithIndices):
             parts = _buffers.read(given, state["values"], (self.out_features, self.in_features))
             arrays = _buffers.arrays_of(parts, given[-1].device)
             size, held = parts.values.shape, self._arrays()
-            if size != self.values.shape or held[-1].dtype != arrays[-1].dtype:
+            if size != self.values.shape:
+                self._require_unsharded()
                 # All four get new memory, so that an earlier `state_dict()` stays consistent.
                 _extras.replace_data(self.values, self.values.new_empty(size))
                 for name, new in zip(self._INDICES, arrays, strict=True):

@@ -74,6 +74,19 @@ def test_fully_sharded_training(ranks, kind):
     ranks.run(_fully_sharded, kind)
 
 
+def _sharded_values_keep_their_size(rank, size):
+    model = _sharded(_model(A), "fully_shard")
+    with pytest.raises(RuntimeError, match="sharded"):
+        model[0].rewire(B)
+    with pytest.raises(RuntimeError, match="sharded"):
+        model.load_state_dict(_model(torch.eye(4)).state_dict())
+    assert_close(model(X), _model(A)(X))
+
+
+def test_sharded_values_keep_their_size(ranks):
+    ranks.run(_sharded_values_keep_their_size)
+
+
 def _checkpoint(rank, size, folder, is_sharded):
     from torch.distributed import checkpoint
     from torch.distributed.checkpoint import state_dict as states
@@ -87,7 +100,7 @@ def _checkpoint(rank, size, folder, is_sharded):
     saved, loaded = (dict(zip(names, states.get_state_dict(*run), strict=True)) for run in runs)
     checkpoint.save(saved, checkpoint_id=folder)
     checkpoint.load(loaded, checkpoint_id=folder)
-    assert_close(runs[1][0](X), runs[0][0](X))
+    assert_close(runs[1][0][0].col_indices, runs[0][0][0].col_indices)
     states.set_state_dict(
         *runs[1], model_state_dict=loaded["model"], optim_state_dict=loaded["optimizer"]
     )

@@ -132,7 +132,7 @@ def test_compiled_copies_of_a_layer_follow_their_own_patterns():
     first.rewire(B)
     assert_close(compiled(x), x @ (A * B.sign()).T @ B.T)
     first.col_indices[0] = 99
-    with pytest.raises(RuntimeError, match="99"):
+    with pytest.raises(RuntimeError, match="buffers hold no valid pattern"):
         compiled(x)
 
 

@@ -4,7 +4,8 @@ Anything may swap those buffers or write to them. So kernels run on a checked co
 keeps until the buffers change, and which a traced graph makes anew on each run.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import torch
@@ -91,6 +92,14 @@ def is_traced(arrays: Sequence[Tensor]) -> bool:
     return is_symbolic() or is_tracing()
 
 
+@contextlib.contextmanager
+def _blaming_the_buffers() -> Iterator[None]:
+    try:
+        yield
+    except RuntimeError as error:
+        raise RuntimeError(f"the layer's buffers hold no valid pattern: {error}") from None
+
+
 def checked(
     last: Checked | None, arrays: Sequence[Tensor], values: Tensor, shape: Shape
 ) -> Checked:
@@ -110,12 +119,10 @@ def checked(
         stamps = [*map(stamp, arrays)]
         is_same = last is not None and last.fits(values) and lists(last.source, arrays)
         if last is None or not is_same or tuple(arrays[0].tolist()) != shape:
-            try:
+            with _blaming_the_buffers():
                 parts = read(arrays, _stand_in(values.shape, arrays[-1].device), shape)
                 if not lists(parts.pattern, arrays):
                     raise RuntimeError(_UNSORTED)
-            except RuntimeError as error:
-                raise RuntimeError(f"the layer's buffers hold no valid pattern: {error}") from None
             last = Checked(parts, values.device)
     last.arrays, last.stamps = arrays, None if None in stamps else stamps
     return last
@@ -148,8 +155,9 @@ def _require_sizes(pointers: Tensor, indices: Tensor, values: Tensor, shape: Sha
 def _checked_copies(pointers: Tensor, indices: Tensor, grid: Shape) -> tuple[Tensor, Tensor]:
     """Copy a pattern, and raise unless it is canonical. A GPU asserts that, and does not wait."""
     pointers, indices = packed_copy(pointers), packed_copy(indices)
-    if not indices.is_meta and not calls.is_canonical(Pattern(pointers, indices, grid, FLAGGED)):
-        raise RuntimeError(_UNSORTED)
+    with _blaming_the_buffers():
+        if not (indices.is_meta or calls.is_canonical(Pattern(pointers, indices, grid, FLAGGED))):
+            raise RuntimeError(_UNSORTED)
     return pointers, indices
 
 

@@ -201,6 +201,9 @@ def _named_routes() -> dict[Any, Route]:
 
 def _record(func: Any, name: str) -> str | None:
     """Find the operator that `func` spells: by the names of the mode, or else by ATen's."""
+    if name.startswith("special_"):  # `torch.special.expm1` is `torch.expm1`
+        name = name.removeprefix("special_")
+        func = getattr(torch, name, func)
     usable = (x for x in OPERATORS.values() if x.function and not (x.creates or x.mode))
     namesakes = (x.name for x in usable if name in (y.partition(".")[0] for y in x.aten))
     return operator_of(func) or next(namesakes, None)
@@ -219,7 +222,7 @@ def _route(func: Any) -> Route:
         return functools.partial(_in_place, getattr(Tensor, _AUGMENTED.get(name, ""), None))
     if name.endswith("_") and not name.endswith("__") and returns_tensors(name):
         return functools.partial(_in_place, getattr(Tensor, name[:-1], None))
-    if record := _record(func, name.removeprefix("special_")):
+    if record := _record(func, name):
         return functools.partial(by_record, record)
     return on_copies if name in _OPERATORS or returns_tensors(name) else _itself
 

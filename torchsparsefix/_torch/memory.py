@@ -34,6 +34,8 @@ def has_other_users(tensor: Tensor) -> bool:
 
 def version_of(tensor: Tensor) -> int | None:
     """Return autograd's count of the writes to `tensor`, or None if it keeps no count."""
+    if type(tensor) is not Tensor and hasattr(tensor, "to_local"):  # a loader writes to the shard
+        tensor = tensor.to_local()
     return None if tensor.is_inference() else _version(tensor)
 
 
