@@ -1,36 +1,53 @@
-"""Trains an embedding with sparse gradients, momentum, weight decay and gradient clipping.
+"""Trains a recommender, its embedding tables and its dense layers alike, with one `AdamW`.
 
-On stock PyTorch, clipping and weight decay raise on a sparse gradient, and the momentum buffer
-grows with every step. With the import the loop matches the same model with dense gradients.
+torch.optim's `AdamW` refuses a sparse gradient, so such a model usually needs two optimizers and
+does without weight decay in its tables. Here a step costs what its batch touches, however many
+items the catalogue has. The ratings are generated from hidden tastes.
 """
 
 import torch
 import torch.nn.functional as F
+from torch import Tensor, nn
 
-import torchsparsefix  # noqa: F401
+import torchsparsefix
 
-ROWS, WIDTH, BATCH, STEPS = 100, 8, 64, 200
-
-
-def train(sparse: bool, weight_decay: float) -> tuple[torch.Tensor, torch.Tensor]:
-    """Returns the trained table and its momentum buffer."""
-    torch.manual_seed(0)
-    target = torch.randn(ROWS, WIDTH)
-    table = torch.nn.Embedding(ROWS, WIDTH, sparse=sparse)
-    optimizer = torch.optim.SGD(table.parameters(), lr=2, momentum=0.9, weight_decay=weight_decay)
-    for _ in range(STEPS):
-        rows = torch.randint(ROWS, (BATCH,))
-        optimizer.zero_grad()
-        F.mse_loss(table(rows), target[rows]).backward()
-        torch.nn.utils.clip_grad_norm_(table.parameters(), max_norm=0.1)
-        optimizer.step()
-    return table.weight.detach(), optimizer.state[table.weight]["momentum_buffer"]
+USERS, ITEMS, RATED_ITEMS, TAGS = 300, 100_000, 200, 50
+WIDTH, TASTES, BATCH, STEPS = 16, 4, 512, 300
 
 
-for weight_decay in (0.0, 1e-4):
-    weights, momentum = train(True, weight_decay)
-    dense_weights, _ = train(False, weight_decay)
-    difference = (weights - dense_weights).abs().max()
-    print(f"weight decay {weight_decay}: differs from dense training by {difference:.1e}")
-    if momentum.is_sparse:
-        print(f"  the momentum buffer holds {momentum._nnz()} rows after {STEPS * BATCH} lookups")
+class Recommender(nn.Module):
+    def __init__(self) -> None:
+        super().__init__()
+        self.users = nn.Embedding(USERS, WIDTH, sparse=True)
+        self.items = nn.Embedding(ITEMS, WIDTH, sparse=True)
+        self.tags = nn.EmbeddingBag(TAGS, WIDTH, sparse=True)
+        self.score = nn.Linear(WIDTH, 1)
+        for table in (self.users, self.items, self.tags):
+            nn.init.normal_(table.weight, std=0.1)
+
+    def forward(self, users: Tensor, items: Tensor, tags: Tensor) -> Tensor:
+        return self.score(self.users(users) * (self.items(items) + self.tags(tags))).squeeze(1)
+
+
+torch.manual_seed(0)
+tastes, traits = torch.randn(USERS, TASTES), torch.randn(RATED_ITEMS, TASTES)
+tags_of = torch.randint(TAGS, (RATED_ITEMS, 3))
+model = Recommender()
+initial = model.items.weight.detach().clone()
+optimizer = torchsparsefix.optim.AdamW(model.parameters(), lr=0.03, weight_decay=0.01)
+scheduler = torch.optim.lr_scheduler.CosineAnnealingLR(optimizer, STEPS)
+
+for step in range(1, STEPS + 1):
+    users, items = torch.randint(USERS, (BATCH,)), torch.randint(RATED_ITEMS, (BATCH,))
+    ratings = (tastes[users] * traits[items]).sum(1)
+    optimizer.zero_grad()
+    loss = F.mse_loss(model(users, items, tags_of[items]), ratings)
+    loss.backward()
+    nn.utils.clip_grad_norm_(model.parameters(), max_norm=1.0)
+    optimizer.step()
+    scheduler.step()
+    if step == 1 or step % 100 == 0:
+        print(f"step {step:>3}  loss {loss.item():.4f}")
+
+changed = int((model.items.weight != initial).any(1).sum())
+print(f"rows that changed: {changed} of {ITEMS:,}, which are the items that were rated")

@@ -23,6 +23,7 @@ __all__ = [
     "is_patched",
     "nn",
     "ops",
+    "optim",
     "patch",
     "prepare",
     "sparse_mode",
@@ -40,6 +41,7 @@ try:
         geometric,
         nn,
         ops,
+        optim,
     )
     from ._dispatch import overrides as _overrides
     from ._dispatch.mode import sparse_mode

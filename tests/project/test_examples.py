@@ -45,11 +45,11 @@ def test_reachability_follows_the_routes_one_way(run):
     assert lines[-2:] == ["connected pairs: 23", "on a round trip: Madrid, Paris, Rome"]
 
 
-def test_sparse_embedding_matches_dense_training_with_bounded_momentum(run):
+def test_sparse_embedding_learns_the_ratings_and_leaves_other_rows_alone(run):
     output = run("sparse_embedding.py")
-    differences = numbers("dense training by ", output)
-    assert len(differences) == 2 and max(differences) < 1e-4
-    assert numbers("buffer holds ", output)[0] <= 100
+    losses = numbers("loss ", output)
+    assert losses[-1] < losses[0] / 100
+    assert numbers("rows that changed: ", output) == [200]
 
 
 def test_direct_ops_prints_the_right_results(run):

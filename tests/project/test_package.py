@@ -17,11 +17,12 @@ from torchsparsefix import compat, ops
 PACKAGE = Path(torchsparsefix.__file__).parent
 ROOT = Path(__file__).parents[2]
 PUBLIC = {
-    "torchsparsefix": """Prepared compat geometric is_patched nn ops patch prepare sparse_mode
+    "torchsparsefix": """Prepared compat geometric is_patched nn ops optim patch prepare sparse_mode
         unpatch unpatched""",
     "torchsparsefix.ops": "add coalesce eliminate_zeros mul sddmm spmm to_dense",
     "torchsparsefix.compat": "SparseTensor coalesce matmul spmm spspmm transpose",
     "torchsparsefix.geometric": "accelerate",
+    "torchsparsefix.optim": "Adagrad Adam AdamW SGD",
     "torchsparsefix.nn": "SparseLinear densify sparsify",
     "torchsparsefix.distributed": "split_rows spmm",
 }

@@ -1,6 +1,7 @@
 """What each operator means, by family. Importing a module here declares its operators."""
 
 from .._dispatch import direct, mode
+from . import embeddings  # noqa: F401
 from .conversion import casts, copying, layouts  # noqa: F401
 from .elementwise import add, binary, comparisons, dropout, mul, unary  # noqa: F401
 from .indexing import joining, keys, shape, slicing  # noqa: F401

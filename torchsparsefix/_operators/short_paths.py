@@ -75,10 +75,6 @@ def to_sparse_csr(a: Tensor, dense_dim: int | None = None) -> Result:
     return to_sparse(a, torch.sparse_csr) if dense_dim is None else None
 
 
-def embedding_gradient(grad: Tensor, ids: Tensor, rows: int, padding: int, scaled: bool) -> Result:
-    return None if padding != -1 or scaled else fast_paths.embedding_gradient(grad, ids, rows)
-
-
 def sum_along(a: Tensor, dim: Any = None, keepdim: bool = False, dtype: Any = None) -> Result:
     is_usual = dim and len(dim) == 1 and not keepdim and dtype is None
     return fast_paths.sum_along(a, dim[0]) if is_usual else None

@@ -9,7 +9,6 @@ import torch
 from torch import Tensor
 
 from ..._autograd.stock_calls import construct, converted
-from ..._autograd.tensors import wrap
 from ..._dispatch.promotion import Array
 from ..._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, declare, operator
 from ..._layouts.convert import convert, require_storable
@@ -27,7 +26,6 @@ from ..._layouts.parts import (
     Format,
     Parts,
     Unsupported,
-    from_coordinates,
 )
 from ..._layouts.tensors import put_together, take_apart
 from ..._primitives import calls, fast_paths
@@ -243,30 +241,3 @@ declare(
     creates=True,
     title="The gradient of `sparse_csr_tensor` and its kin",
 )
-
-
-@operator(
-    "embedding_gradient",
-    aten=["embedding_sparse_backward"],
-    short={"embedding_sparse_backward": short_paths.embedding_gradient},
-    keys=AUTOGRAD_KEYS,
-    creates=True,
-    title="The gradient of a sparse embedding",
-)
-def embedding_gradient(
-    grad: Tensor, ids: Tensor, rows: int, padding: int, by_frequency: bool
-) -> Tensor:
-    """Stock's values are a view of `grad`, which two tables whose outputs are added both get.
-
-    `GradScaler` and clipping write into the values, and would change those shared ones twice.
-    Stock copies them itself where there is padding. Autograd adopts a packed gradient as it is,
-    so the indices must not be the caller's either.
-    """
-    if padding != -1 or by_frequency or not isinstance(grad, Tensor) or not grad.numel():
-        raise Unsupported
-    width = grad.size(-1)
-    values = packed_copy(grad)
-    if values.dim() != 2:
-        values = values.view(-1, width)
-    parts = from_coordinates(ids.reshape(1, -1).to(torch.int64, copy=True), values, (rows,))
-    return wrap(parts) if is_tracked(values) else put_together(parts)
