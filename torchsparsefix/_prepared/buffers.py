@@ -74,7 +74,7 @@ class Checked:
         self.pattern: OwnedPattern = self.source.to(device)
         self.layout, self.shape = parts.layout, parts.shape
         self.size, self.device = parts.values.shape, device
-        self.stamps: list[Any] | None = None
+        self.stamps: tuple[Any, Any] | None = None
         self.arrays: Sequence[Tensor] = ()  # kept alive, so that no other tensor has their stamps
 
     def parts(self, values: Tensor | None = None) -> Parts:
@@ -108,19 +108,20 @@ def checked(
     A stamp shows that an array is unchanged. Without one the arrays are compared, and only if they
     differ are they checked again.
     """
-    if last is not None and last.stamps == [*map(stamp, arrays)] and last.fits(values):
+    _, pointers, indices = arrays
+    if last is not None and last.stamps == (stamp(pointers), stamp(indices)) and last.fits(values):
         return last
     with unobserved():
-        _require_sizes(*arrays[1:], values, shape)
-        if arrays[-1].is_meta:
+        _require_sizes(pointers, indices, values, shape)
+        if indices.is_meta:
             return _on_meta(arrays, values, shape)
-        for array in arrays:
-            watch(array)
-        stamps = [*map(stamp, arrays)]
+        watch(pointers)
+        watch(indices)
+        stamps = stamp(pointers), stamp(indices)
         is_same = last is not None and last.fits(values) and lists(last.source, arrays)
         if last is None or not is_same or tuple(arrays[0].tolist()) != shape:
             with _blaming_the_buffers():
-                parts = read(arrays, _stand_in(values.shape, arrays[-1].device), shape)
+                parts = read(arrays, _stand_in(values.shape, indices.device), shape)
                 if not lists(parts.pattern, arrays):
                     raise RuntimeError(_UNSORTED)
             last = Checked(parts, values.device)

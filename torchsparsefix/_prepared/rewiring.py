@@ -16,6 +16,7 @@ from torch import Tensor
 from torch.optim import Optimizer
 from torch.optim.optimizer import register_optimizer_step_post_hook
 
+from .._dispatch.arguments import tensors_in
 from .._layouts.convert import convert
 from .._layouts.elements import elements
 from .._layouts.parts import BSR, CSR, Format, Parts, from_coordinates, is_sparse
@@ -23,7 +24,7 @@ from .._primitives import calls
 from .._primitives.facts import VALID
 from .._torch.memory import version_of
 from .._torch.state import hide_from_compiler
-from .._torch.subclass import leaves_of, map_instances
+from .._torch.subclass import map_instances
 from .buffers import Checked
 from .create import owned, prepare
 from .matrix import Prepared, by_rows, moved, outline
@@ -84,7 +85,8 @@ def _refusal(optimizer: Optimizer) -> RuntimeError:
 
 
 def _marks(state: Any) -> list[tuple[Tensor, int | None]]:
-    return [(x, version_of(x)) for x in leaves_of(state) if isinstance(x, Tensor) and x.dim()]
+    """List a state's tensors with their versions, which show a later load or edit."""
+    return [(x, version_of(x)) for x in tensors_in(state.values()) if x.dim()]
 
 
 def note(optimizer: Optimizer, layer: Any) -> None:
