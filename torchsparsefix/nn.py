@@ -85,7 +85,17 @@ class SparseLinear(_extras.ModuleWithIndices):
         return _matrix.holding(self._checked().pattern, shape, self.values)
 
     def forward(self, input: _Tensor) -> _Tensor:
-        """Map an `input` of (..., in_features) to a dense result of (..., out_features)."""
+        """Apply the layer.
+
+        Args:
+            input: A tensor of (..., in_features), with the layer's dtype and device.
+
+        Returns:
+            A tensor of (..., out_features).
+
+        Raises:
+            RuntimeError: If `input` does not fit, or the buffers hold no valid pattern.
+        """
         if not _torch.compiler.is_compiling() and type(self).weight is SparseLinear.weight:
             values, bias = self.values, self.bias
             if _functions.can_skip_relay(input, values, bias):
@@ -104,13 +114,14 @@ class SparseLinear(_extras.ModuleWithIndices):
                 The layer takes the mask's blocks if it has any, and otherwise keeps its blocks.
                 A block is kept whole if any of its elements is chosen.
             optimizer: The optimizer that trains `values`. Each tensor in its state for them must
-                be a scalar or have their shape.
+                be a scalar or have their shape. One that is not given, and has stepped, follows
+                at its next step.
 
         Raises:
             TypeError: If `mask` is no tensor.
             ValueError: If `optimizer` does not train this layer.
-            RuntimeError: If `mask` has another shape, or the optimizer's state cannot follow.
-                Nothing has changed then.
+            RuntimeError: If `mask` has another shape, `values` is sharded, or the optimizer's
+                state cannot follow. Nothing has changed then.
 
         Example:
             >>> layer = torchsparsefix.nn.SparseLinear(torch.tensor([[1.0, 2], [0, 3]]))

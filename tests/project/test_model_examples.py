@@ -1,11 +1,11 @@
-"""The two examples, on a small model and a small graph built in place."""
+"""The examples with larger models, on small ones that are built in place."""
 
 import sys
 
 import pytest
 import torch
 
-from examples import gcn, graph_transformer, prune_transformer
+from examples import gcn, gradual_pruning, graph_transformer, prune_transformer
 
 from .printed import numbers
 
@@ -18,6 +18,14 @@ def test_pruned_transformer_matches_the_dense_one_and_is_smaller(capsys):
     assert numbers("at most ", output)[0] < 1e-5
     dense, sparse = numbers(" ms +", output)
     assert sparse < dense
+
+
+def test_gradual_pruning_matches_masked_dense_layers(capsys, monkeypatch):
+    monkeypatch.setattr(gradual_pruning, "STEPS_PER_ROUND", 8)
+    gradual_pruning.main()
+    output = capsys.readouterr().out
+    assert "240 of 2400 weights are left" in output
+    assert numbers("at most ", output)[0] < 1e-9 and numbers("accuracy ", output)[0] > 70
 
 
 def test_pruning_says_what_to_install(monkeypatch):
