@@ -133,3 +133,11 @@ def test_a_refusal_is_caught_as_stocks_is(call):
 def test_a_false_flag_is_not_trusted(call):
     a = torch.sparse_coo_tensor([[1, 1]], [-1.5, 0.75], (3,), is_coalesced=True)
     assert_stands_for(call(a), call(torch.tensor([0, -0.75, 0])))
+
+
+@over("divisor", {"dense": lambda x: x, "sparse": torch.Tensor.to_sparse})
+def test_duplicates_are_summed_before_a_division_by_zero(divisor):
+    a = torch.sparse_coo_tensor([[0, 1, 0]], [2.0, 3.0, -1.0], (2,))
+    quotient = a / divisor(torch.tensor([0.0, 2.0]))
+    assert quotient.to_dense().tolist() == [torch.inf, 1.5]
+    assert torch.equal(quotient._indices(), a._indices())

@@ -22,10 +22,24 @@ def _embedding_gradient(a, b, x):
 
 IDS = torch.tensor([[8, 0, 8], [1, 2, 1]])
 CALLS = {
-    "add.Tensor": [lambda a, b, x: a + b],
+    "add.Tensor": [lambda a, b, x: a + b, lambda a, b, x: torch.add(x, a, alpha=2)],
+    "sub.Tensor": [lambda a, b, x: x - a],
+    "div.Tensor": [
+        lambda a, b, x: a / 3,
+        lambda a, b, x: a / x.where(x != 0, 3)[:, :1],
+        lambda a, b, x: (a / x[0]).to_dense().nan_to_num(7),
+    ],
     "add_.Tensor": [lambda a, b, x: x.add_(a), lambda a, b, x: x.add_(a, alpha=2)],
     "sub_.Tensor": [lambda a, b, x: x.sub_(a, alpha=2)],
-    "mul.Tensor": [lambda a, b, x: a * b, lambda a, b, x: x * a, lambda a, b, x: a * 0.1],
+    "mul.Tensor": [
+        lambda a, b, x: a * b,
+        lambda a, b, x: x * a,
+        lambda a, b, x: a * 0.1,
+        lambda a, b, x: a * x[1],
+        lambda a, b, x: x[:, 2:3] * a,
+        lambda a, b, x: a * x.T,
+        lambda a, b, x: a * x[1, 1],
+    ],
     "mul.Scalar": [lambda a, b, x: torch.ops.aten.mul.Scalar(a, 3)],
     "mm": [lambda a, b, x: a @ x],
     "mm.out": [lambda a, b, x: torch.mm(a, x, out=x)],
@@ -50,6 +64,7 @@ CALLS = {
     "_to_dense": [lambda a, b, x: a.to_dense()],
     "coalesce": [lambda a, b, x: a.coalesce()],
     "_to_sparse": [lambda a, b, x: a.to_sparse()],
+    "_to_sparse.sparse_dim": [lambda a, b, x: a.to_sparse(2)],
     "_to_sparse_csr": [lambda a, b, x: a.to_sparse_csr()],
     "embedding_sparse_backward": [_embedding_gradient],
     "sum.dim_IntList": [lambda a, b, x: a.sum(0), lambda a, b, x: a.sum(-1)],
@@ -58,7 +73,13 @@ CALLS = {
     "index.Tensor": [lambda a, b, x: a[IDS[1]]],
     "index_select": [lambda a, b, x: a.index_select(0, IDS[1])],
 }
-ONLY_COMPRESSED = {"_to_sparse", "_sparse_mm.reduce", "sum.dim_IntList", "index.Tensor"}
+ONLY_COMPRESSED = {
+    "_to_sparse",
+    "_to_sparse.sparse_dim",
+    "_sparse_mm.reduce",
+    "sum.dim_IntList",
+    "index.Tensor",
+}
 ONLY_COMPRESSED |= {"index_select", "_sparse_softmax", "_sparse_log_softmax"}
 
 

@@ -2,9 +2,9 @@
 
 import torch
 
-from .._primitives import calls
+from .._primitives import calls, rows
 from .._primitives.backends import is_gpu
-from .._primitives.facts import VALID
+from .._primitives.facts import UNIQUE, VALID
 from .._primitives.indexing import ranges, ravel
 from .convert import convert
 from .elements import broadcast, broadcast_shapes, elements, with_dims
@@ -47,6 +47,17 @@ def union(a: Parts, b: Parts) -> Parts:
         shape, target = broadcast_shapes(a.shape, b.shape), _result_format(a, b)
         a, b = convert(broadcast(a, shape), target), convert(broadcast(b, shape), target)
     return _merged(a, b, intersect=False)
+
+
+def aligned(a: Parts, b: Parts) -> tuple[Parts, Parts] | None:
+    """Return two matrices on the union of their patterns, if the CPU has a kernel for that."""
+    p, q = a.pattern, b.pattern
+    if not (a.is_matrix and _is_alike(a, b) and rows.serves(p) and rows.serves(q)):
+        return None
+    if p is q and p.facts & UNIQUE:  # as two prepared matrices may be
+        return a, b
+    found = rows.align(p, a.values, q, b.values)
+    return found and (a.with_entries(found[0], found[1]), a.with_entries(found[0], found[2]))
 
 
 def accumulated(a: Parts, b: Parts) -> Parts:

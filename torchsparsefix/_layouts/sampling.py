@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from .._primitives import calls
+from .._primitives import calls, rows
 from .._primitives.backends import is_gpu
 from .._primitives.facts import VALID
 from .._primitives.indexing import ravel
@@ -13,7 +13,7 @@ from .._primitives.pattern import Pattern
 from .._torch.state import is_tracked
 from .convert import convert
 from .elements import elements, with_dims
-from .parts import CSR, Parts
+from .parts import BY_COLUMNS, CSR, Parts
 
 
 def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
@@ -27,6 +27,9 @@ def sample_dense(dense: Tensor, parts: Parts) -> Tensor:
     tail = dense.shape[sparse_dim:]
     if not varying:
         return dense.reshape(with_dims(tail, parts.values.dim()))
+    if len(varying) == 1 and parts.is_matrix and rows.serves(parts.pattern):
+        axis = varying[0] ^ (parts.layout in BY_COLUMNS)
+        return rows.spread(parts.pattern, dense.select(1 - varying[0], 0), axis)
     if parts.layout is CSR and varying == [sparse_dim - 1]:
         coords = [parts.validated().pattern.indices.long()]
     else:

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from .._layouts.parts import BLOCKED, COO, SPARSE, is_inexact
 from .._layouts.tensors import compressed_arrays
-from .._primitives import elementwise
+from .._primitives import fast_paths
 from .._primitives.backends import checks_first, is_gpu, lacks_cpu_library, switches
 from .._torch.arrays import entry_count, is_expanded
 from .table import serves
@@ -19,7 +19,7 @@ def is_known_canonical(a: Tensor) -> bool:
     The CPU reads the indices. A GPU would have to wait for that, so it takes the flag's word.
     """
     if a.is_cpu and switches.are_short_paths_open:
-        return elementwise.is_canonical(a)  # type: ignore[no-any-return]
+        return fast_paths.is_canonical(a)  # type: ignore[no-any-return]
     return a.layout is COO and is_gpu(a) and a.is_coalesced() and not lacks_cpu_library(a)
 
 

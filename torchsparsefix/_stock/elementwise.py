@@ -10,19 +10,29 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._layouts.parts import COO, SPARSE, is_inexact
+from .._layouts.parts import COO, CSR, SPARSE, is_inexact
 from .._primitives.backends import is_gpu
+from .._torch.arrays import entry_count
 from .conversion import is_known_canonical
 from .table import serves
 
 _REAL = (int, float)
+# Beyond this many entries our new arrays are quicker to make than stock's on the CPU.
+_LARGE = 1 << 17
 
 
 @serves("unary", "Unary functions of COO, and of canonical CSR and CSC")
 def _maps(a: Tensor, *, out: Tensor | None) -> bool:
+    if out is None and a.is_cpu and entry_count(a) > _LARGE:
+        return False
     if a.layout is COO and out is not a:
         return out is None or out.layout is COO
     return (out is None or out is a) and is_known_canonical(a)
+
+
+@serves("angle", "`angle` of canonical CSR")
+def _finds_angles(a: Tensor, *, out: Tensor | None) -> bool:
+    return a.layout is CSR and out is None and _maps(a, out=out)
 
 
 @serves("nan_to_num", "`nan_to_num` of COO")
@@ -30,9 +40,9 @@ def _replaces(a: Tensor, *replacements: Any, out: Tensor | None) -> bool:
     return a.layout is COO and _maps(a, out=out)
 
 
-@serves("round", "`round` to integers, of COO and of canonical CSR and CSC")
+@serves("round", "`round` to integers, of COO and of canonical CSR")
 def _rounds(a: Tensor, *, out: Tensor | None, decimals: int | None = None) -> bool:
-    return decimals is None and _maps(a, out=out)
+    return decimals is None and a.layout in (COO, CSR) and _maps(a, out=out)
 
 
 @serves("neg", "`neg` from COO into COO")
@@ -44,7 +54,8 @@ def _negates(a: Tensor, *, out: Tensor | None) -> bool:
 def _raises_to(a: Tensor, exponent: Any, *, out: Tensor | None) -> bool:
     """That includes negative powers, which stock takes of the stored entries alone."""
     is_real = isinstance(exponent, _REAL) and exponent != 0
-    return a.layout is COO and is_real and out is None and torch.result_type(a, exponent) is a.dtype
+    is_served = a.layout is COO and is_real and out is None and _maps(a, out=out)
+    return is_served and torch.result_type(a, exponent) is a.dtype
 
 
 @serves("div", "COO divided by a number")

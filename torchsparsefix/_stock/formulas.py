@@ -11,7 +11,10 @@ from collections.abc import Callable
 from types import FrameType
 from typing import Any
 
-from .._layouts.parts import Unsupported
+import torch
+from torch import Tensor
+
+from .._layouts.parts import COO, SPARSE, Shape, Unsupported
 from .._torch.state import ENGINE_METHOD, current_node, node_number
 
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -78,6 +81,32 @@ def only_in(names: frozenset[str], function: Callable[..., Any]) -> Callable[...
         return function(*args, **options)
 
     return kernel
+
+
+def note_dense_factor(a: Any, b: Any, **options: Any) -> None:
+    """Mark the autograd node of a dense tensor that a compressed one is multiplied or divided by.
+
+    Autograd refuses a compressed gradient for a dense tensor, but does not show a node's layout.
+    """
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.grad_fn or b.grad_fn):
+        dense, other = (a, b) if a.layout is torch.strided else (b, a)
+        is_compressed = other.layout in SPARSE and other.layout is not COO
+        if is_compressed and dense.layout is torch.strided and dense.grad_fn:
+            dense.grad_fn.metadata[_PACKAGE, dense.output_nr] = dense.shape
+
+
+def layout_for_dense_factor(shape: Shape) -> torch.layout | None:
+    """Return the layout for the gradient of the running formula's dense factor of this shape.
+
+    Return None if there is no such factor. An expanded one takes COO, which is summed at once.
+    """
+    for node, slot in current_node().next_functions if running() in PRODUCT | QUOTIENT else ():
+        leaf = getattr(node, "variable", None)
+        if leaf is not None and leaf.layout is torch.strided and leaf.shape == shape:
+            return torch.strided
+        if node is not None and node.metadata.get((_PACKAGE, slot)) == shape:
+            return COO if node.name() == "ExpandBackward0" else torch.strided
+    return None
 
 
 def running_node() -> int | None:

@@ -2,6 +2,8 @@
 //
 // On a few thousand entries the Python around a primitive costs more than the primitive. Each of
 // these gives what its operator in torchsparsefix/_operators gives, or nothing, and then that runs.
+#include <atomic>
+
 #include "../support/dense.h"
 #include "../support/primitives.h"
 #include "sparse_tensors.h"
@@ -49,52 +51,78 @@ Tensor on_pattern_of(const Tensor& tensor, const SparseTensor& a, const Tensor& 
   return put_together(a.layout, a.sizes, pointers, indices, values, flagged);
 }
 
-OptionalTensor scaled(Tensor tensor, double factor) {
-  const auto a = taken_apart(tensor);
-  OptionalTensor out;
-  if (!a) return out;
-  with_real_float(a->values, [&](auto tag) {
-    using T = decltype(tag);
-    const Tensor given = compact(a->values),
-                 values = new_tensor(given, with_tail({a->count()}, given));
-    const T* from = data<T>(given);
-    T* to = mutable_data<T>(values);
-    const auto scale = static_cast<Compute<T>>(factor);
-    parallel_ranges(given.numel(), 4 * kGrain, [=](int64_t begin, int64_t end) {
-      vectorized([=] {
-        for (int64_t k = begin; k < end; ++k)
-          to[k] = convert<T>(convert<Compute<T>>(from[k]) * scale);
-      });
-    });
-    out = on_pattern_of(tensor, *a, values);
-  });
-  return out;
+// How far `dense` moves along each dimension of the pattern, once it is broadcast to the shape of
+// `a`. Nothing if it has another dtype, would enlarge `a`, or varies along a dense dimension.
+std::optional<Shape> steps_of(const Tensor& dense, const SparseTensor& a) {
+  const int64_t dims = a.sizes.size(), missing = dims - dense.dim(), sparse_dims = a.grid.size();
+  if (layout_of(dense) != Layout::dense || dtype_code(dense) != dtype_code(a.values) ||
+      missing < 0) {
+    return std::nullopt;
+  }
+  Shape steps(sparse_dims, 0);
+  for (int64_t dim = missing; dim < dims; ++dim) {
+    const int64_t size = dense.size(dim - missing);
+    if (size == 1) continue;
+    if (size != a.sizes[dim] || size == 0 || a.values.dim() > 1) return std::nullopt;
+    steps[a.layout == Layout::csc ? 1 - dim : dim] = dense.stride(dim - missing);
+  }
+  return steps;
 }
 
-// A COO tensor times a dense one of its shape.
-OptionalTensor masked(const Tensor& tensor, const Tensor& dense) {
+// The elements of a dense tensor at the entries [begin, end), which are a block at most.
+template <class T>
+void sample(const Entries& pattern, const T* dense, const Shape& steps, int64_t begin, int64_t end,
+            Compute<T>* out) {
+  int64_t offsets[kBlock], scratch[kBlock];
+  const int64_t count = end - begin;
+  std::fill_n(offsets, count, 0);
+  for (int dim = 0; dim < pattern.dims(); ++dim) {
+    if (steps[dim] == 0) continue;
+    vectorized([&, line = pattern.coordinate(dim, begin, end, scratch), step = steps[dim]] {
+      for (int64_t k = 0; k < count; ++k) offsets[k] += line[k] * step;
+    });
+  }
+  for (int64_t k = 0; k < count; ++k) out[k] = convert<Compute<T>>(dense[offsets[k]]);
+}
+
+// Multiplies or divides the stored values by `dense`, or without one by `number`.
+OptionalTensor scaled(Tensor tensor, OptionalTensor dense, double number, bool divides) {
   const auto a = taken_apart(tensor);
+  const auto steps = a && dense ? steps_of(*dense, *a) : Shape{};
   OptionalTensor out;
-  if (!a || a->layout != Layout::coo || !is_dense_twin(dense, *a)) return out;
-  with_real_float(dense, [&](auto tag) {
+  if (!a || !steps) return out;
+  with_real_float(a->values, [&](auto tag) {
     using T = decltype(tag);
+    using C = Compute<T>;
     const Entries pattern = a->pattern();
     require_values(pattern, a->values);
-    const Tensor values = duplicate(a->values);
-    const int64_t width = entry_width(values);
-    const T* from = data<T>(dense);
+    const Tensor given = compact(a->values), values = new_values(given, pattern.count);
+    const T *from = data<T>(given), *elements = dense ? data<T>(*dense) : nullptr;
     T* to = mutable_data<T>(values);
-    const int64_t grain = std::min(kBlock, items_per_task(4 * kGrain, width));
-    parallel_ranges(pattern.count, grain, [&](int64_t begin, int64_t end) {
-      int64_t keys[kBlock];
-      pattern.keys(begin, end, keys);
-      for (int64_t e = begin; e < end; ++e) {
-        T* __restrict row = to + e * width;
-        const T* factors = from + keys[e - begin] * width;
-        for (int64_t k = 0; k < width; ++k) row[k] = mul(row[k], factors[k]);
+    const bool varies = std::any_of(steps->begin(), steps->end(), [](int64_t x) { return x; });
+    std::atomic<bool> meets_zero{false};
+    parallel_ranges(given.numel(), 4 * kGrain, [&](int64_t begin, int64_t end) {
+      C factors[kBlock];
+      std::fill_n(factors, std::min(kBlock, end - begin),
+                  elements ? convert<C>(*elements) : static_cast<C>(number));
+      for (; begin < end; begin += kBlock) {
+        const int64_t count = std::min(kBlock, end - begin);
+        if (varies) sample(pattern, elements, *steps, begin, begin + count, factors);
+        const int zeros = vectorized([=, x = from + begin, y = &factors[0], z = to + begin] {
+          int found = 0;
+          if (divides) {
+            for (int64_t k = 0; k < count; ++k) z[k] = convert<T>(convert<C>(x[k]) / y[k]);
+            for (int64_t k = 0; k < count; ++k) found |= y[k] == 0;
+          } else {
+            for (int64_t k = 0; k < count; ++k) z[k] = convert<T>(convert<C>(x[k]) * y[k]);
+          }
+          return found;
+        });
+        if (zeros) meets_zero = true;
       }
     });
-    out = on_pattern_of(tensor, *a, values);
+    // Duplicates of opposite signs would give infinities that add up to NaN.
+    if (!meets_zero || is_canonical(pattern)) out = on_pattern_of(tensor, *a, values);
   });
   return out;
 }
@@ -116,19 +144,29 @@ OptionalTensor merged(const Tensor& left, const Tensor& right, bool intersect) {
   return put_together(layout, a->sizes, pointers, indices, values, true);
 }
 
-OptionalTensor sum(Tensor a, Tensor b) { return merged(a, b, false); }
-
 OptionalTensor product(Tensor a, Tensor b) {
-  if (layout_of(a) == Layout::dense) return masked(b, a);
-  return layout_of(b) == Layout::dense ? masked(a, b) : merged(a, b, true);
+  if (layout_of(a) == Layout::dense) return scaled(b, a, 1, false);
+  return layout_of(b) == Layout::dense ? scaled(a, b, 1, false) : merged(a, b, true);
 }
 
-bool add_into(Tensor out, Tensor tensor, double alpha) {
-  if (layout_of(out) != Layout::dense) return false;
+// dense + alpha * sparse, into `dense` itself or into a copy of it.
+OptionalTensor scattered(const Tensor& dense, const Tensor& tensor, double alpha, bool in_place) {
   const auto b = taken_apart(tensor);
-  return b && b->layout != Layout::csc && is_dense_twin(out, *b) && with_real_float(out, [&](auto) {
-           scatter_add(out, b->pointers, b->indices, b->grid, b->values, alpha, 0);
-         });
+  if (!b || b->layout == Layout::csc || !is_dense_twin(dense, *b) || !holds_real_float(dense)) {
+    return std::nullopt;
+  }
+  const Tensor out = in_place ? dense : duplicate(dense);
+  scatter_add(out, b->pointers, b->indices, b->grid, b->values, alpha, 0);
+  return out;
+}
+
+OptionalTensor sum(Tensor a, Tensor b, double alpha) {
+  if (layout_of(a) == Layout::dense) return scattered(a, b, alpha, false);
+  return alpha == 1 ? merged(a, b, false) : std::nullopt;
+}
+
+bool add_into(Tensor out, Tensor b, double alpha) {
+  return scattered(out, b, alpha, true).has_value();
 }
 
 OptionalTensor dense_form(Tensor tensor) {

@@ -54,7 +54,7 @@ def _dense_for_gradient(input: Array, *args: Any) -> Tensor:
 @operator(
     "to_dense",
     aten=["_to_dense"],
-    short={"_to_dense": short_paths.to_dense},
+    short={"_to_dense": lambda a, dtype=None, *_, **__: None if dtype else fast_paths.to_dense(a)},
     keys=_ALL_KEYS,
     mode=["to_dense"],
     schemas=["to_dense(Tensor a)"],
@@ -177,6 +177,21 @@ def _to_compressed(layout: torch.layout) -> Callable[..., Tensor]:
     return blocked if layout in BLOCKED else unblocked
 
 
+def _fast_path(a: Tensor, layout: Any = None, **others: Any) -> Any:
+    if others or a.layout is torch.strided:
+        return None
+    if layout is CSR:
+        return fast_paths.to_csr(a)
+    return fast_paths.to_coo(a) if layout in (None, COO) else None
+
+
+_FAST_PATHS = {
+    "_to_sparse": _fast_path,
+    "_to_sparse.sparse_dim": lambda a, sparse_dim: _fast_path(a) if sparse_dim == 2 else None,
+    "_to_sparse_csr": lambda a, dense_dim=None: _fast_path(a, CSR) if dense_dim is None else None,
+}
+
+
 def _recorded_conversion(stock: Stock, a: Tensor, *args: Any, **options: Any) -> Tensor:
     conversion = functools.partial(stock, a, *args, **options)
     return converted(a, conversion) if a.dtype in DTYPES else conversion()
@@ -194,7 +209,7 @@ def _declare_conversion(
         name,
         function,
         aten=[aten],
-        short={"_to_sparse": short_paths.to_sparse, "_to_sparse_csr": short_paths.to_sparse_csr},
+        short=_FAST_PATHS,
         keys=_ALL_KEYS,
         recorded=_recorded_conversion,
         advice=refuse_vector,

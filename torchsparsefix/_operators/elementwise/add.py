@@ -9,30 +9,32 @@ from torch import Tensor
 
 from ..._dispatch.destinations import Destination
 from ..._dispatch.promotion import Array, Number, Operand, promoted, shape_of
-from ..._dispatch.record import operator
+from ..._dispatch.record import Function, operator
 from ..._layouts.convert import convert
 from ..._layouts.dense import densify, require_room_for_gradient
 from ..._layouts.elements import broadcast, broadcast_shapes, elements
 from ..._layouts.merge import accumulated, union, widest_index_dtype
 from ..._layouts.parts import COO, CSR, HALVES, Parts
-from ..._primitives import calls
+from ..._primitives import calls, fast_paths
 from ..._primitives.backends import is_gpu
 from ..._primitives.facts import FLAGGED, VALID
 from ..._primitives.pattern import Pattern, packed_copy
 from ..._stock import formulas
 from ..._torch.state import is_tracked
-from .. import short_paths
 
 # On the CPU, uncoalesced operands are concatenated unless one has over this many times the
 # other's entries.
 _LOPSIDED = 4
 
 
+def _is_modest(alpha: Any) -> bool:
+    """Return True for a coefficient that every floating-point dtype holds."""
+    return type(alpha) in (float, int) and -(2**15) < alpha < 2**15
+
+
 def _require_alpha(alpha: Number, dtype: torch.dtype) -> None:
     """Refuse an `alpha` that dense addition refuses."""
-    kind = type(alpha)
-    is_modest = kind in (int, float) and dtype.is_floating_point and abs(alpha) < 2**15
-    if not (is_modest or (kind is int and alpha == 1)):
+    if not ((type(alpha) is int and alpha == 1) or (dtype.is_floating_point and _is_modest(alpha))):
         sample = torch.zeros(1, dtype=dtype, device="cpu")
         torch.add(sample, sample, alpha=alpha)
 
@@ -191,12 +193,31 @@ def _sum_of_gradients(
     return add(a, b, alpha=alpha, dtype=dtype)
 
 
+def _fast_paths(name: str, sign: int) -> dict[str, Function]:
+    """Return the fast paths of ``a + sign * alpha * b``, and of its in-place form."""
+
+    def new(a: Any, b: Any, alpha: Any = None) -> Any:
+        if not (isinstance(a, Tensor) and isinstance(b, Tensor)):
+            return None
+        if alpha is None and sign == 1:
+            return fast_paths.add(a, b, 1)
+        alpha = 1 if alpha is None else alpha
+        is_usual = a.layout is torch.strided and _is_modest(alpha)
+        return fast_paths.add(a, b, sign * alpha) if is_usual else None
+
+    def in_place(a: Tensor, b: Any, alpha: Any = 1) -> Tensor | None:
+        is_usual = a.layout is torch.strided and isinstance(b, Tensor) and _is_modest(alpha)
+        return a if is_usual and fast_paths.add_(a, b, sign * alpha) else None
+
+    return {f"{name}.Tensor": new, f"{name}_.Tensor": in_place}
+
+
 @operator(
     "add",
     aten=["add.Tensor"],
     in_place=["add_.Tensor"],
     out=["add.out"],
-    short={"add.Tensor": short_paths.add, "add_.Tensor": short_paths.add_},
+    short=_fast_paths("add", 1),
     mode=["add", "__add__", "__radd__"],
     schemas=[
         "add(Tensor a, Tensor b, *, Scalar alpha=1)",
@@ -221,7 +242,7 @@ def _sub_into(out: Destination, a: Operand, b: Operand, *, alpha: Number = 1, **
     aten=["sub.Tensor"],
     in_place=["sub_.Tensor"],
     out=["sub.out"],
-    short={"sub_.Tensor": short_paths.sub_},
+    short=_fast_paths("sub", -1),
     mode=["sub", "subtract", "__sub__"],
     promotion=promoted,
     into=_sub_into,

@@ -12,7 +12,12 @@ from ..._dispatch.record import declare, operator
 from ..._dispatch.writes import replace_coo
 from ..._layouts.dense import densify
 from ..._layouts.parts import COO, Parts
+from ..._layouts.sampling import sample_sparse
+from ..._primitives import calls, fast_paths
+from ..._primitives.backends import is_gpu
+from ..._stock import formulas
 from ..reductions.sums import vector_norm
+from .mul import is_exact_float
 from .pointwise import (
     as_dense,
     enlarged,
@@ -41,19 +46,29 @@ def _divide_into(out: Destination, a: Operand, b: Operand, *, rounding_mode: Any
     return True
 
 
+def _fast_path(a: Any, b: Any) -> Any:
+    if not isinstance(a, Tensor):
+        return None
+    if isinstance(b, Tensor):
+        return fast_paths.scale(a, b, 1, True)
+    return fast_paths.scale(a, None, b, True) if is_exact_float(b) else None
+
+
 @operator(
     "div",
     aten=["div.Tensor", "div.Tensor_mode"],
     in_place=["div_.Tensor", "div_.Tensor_mode"],
     out=["div.out", "div.out_mode"],
     mode=["div", "divide", "__truediv__"],
+    short={"div.Tensor": _fast_path},
     into=_divide_into,
+    advice=formulas.note_dense_factor,
     title="`div`, `/`",
 )
 def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> Array:
     """Divide the stored entries. An unstored one stays 0 whatever the divisor holds."""
     is_linear = isinstance(input, Parts) and not rounding_mode and input.dtype.is_floating_point
-    if is_linear and type(other) in (int, float):
+    if is_linear and type(other) in (int, float, bool):
         return input.with_values(torch.div(input.values, other).contiguous())  # type: ignore
     divide = functools.partial(torch.div, rounding_mode=rounding_mode)
     shape = result_shape((input, other))
@@ -69,7 +84,12 @@ def div(input: Operand, other: Operand, *, rounding_mode: str | None = None) -> 
     divisor = sampled(
         densify(other) if isinstance(other, Parts) and not other.shape else other, parts
     )
-    return parts.with_values(divide(parts.values, divisor).contiguous())
+    values = parts.values
+    may_repeat = not (rounding_mode or is_gpu(values) or calls.is_canonical(parts.pattern))
+    if may_repeat and isinstance(divisor, Tensor) and not divisor.all():
+        # Duplicates of opposite signs would give infinities that add up to NaN.
+        values = values.where(divisor != 0, sample_sparse(parts, parts))
+    return parts.with_values(divide(values, divisor).contiguous())
 
 
 @operator("true_divide", mode=["true_divide"])

@@ -1,6 +1,7 @@
 """``a * b``, stored only where every sparse operand stores something."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -10,14 +11,14 @@ from ..._dispatch.destinations import Destination
 from ..._dispatch.promotion import Array, Number, Operand, is_inexact, promoted, shape_of
 from ..._dispatch.record import operator
 from ..._layouts.convert import convert
-from ..._layouts.dense import densify
-from ..._layouts.elements import broadcast, broadcast_shapes, regroup
+from ..._layouts.dense import densify, require_room_for_gradient
+from ..._layouts.elements import broadcast, broadcast_shapes, elements, regroup
 from ..._layouts.merge import intersection
 from ..._layouts.parts import COO, Parts, Unsupported
+from ..._primitives import fast_paths
 from ..._primitives.backends import is_gpu
 from ..._stock import formulas
 from ..._torch.arrays import set_coalesced
-from .. import short_paths
 
 # Their sums of duplicates change only by rounding if the duplicates are promoted first.
 _WIDE = (torch.int32, torch.int64, torch.float32, torch.float64, torch.complex64)
@@ -73,18 +74,46 @@ def _canonical_product(a: Operand, b: Operand, *, dtype: torch.dtype) -> Array:
     )
 
 
+def _product_of_gradient(grad: Operand, saved: Operand, *, dtype: torch.dtype) -> Array:
+    """Multiply as `mul` does, but give a dense factor's gradient a layout that autograd takes."""
+    product = mul(grad, saved, dtype=dtype)
+    if isinstance(saved, Parts) and isinstance(product, Parts) and product.layout is not COO:
+        layout = formulas.layout_for_dense_factor(product.shape)
+        if layout is torch.strided:
+            require_room_for_gradient(product.shape, dtype, product.device)
+            return densify(product)
+        if layout is COO:
+            return elements(product)
+    return product
+
+
+def is_exact_float(number: Any) -> bool:
+    """Return True for a real number that a native call can take as a double."""
+    return type(number) in (float, bool) or (type(number) is int and abs(number) < 2**53)
+
+
+def _fast_path(a: Any, b: Any) -> Any:
+    if not isinstance(a, Tensor):
+        return None
+    if isinstance(b, Tensor):
+        return fast_paths.mul(a, b)
+    return fast_paths.scale(a, None, b, False) if is_exact_float(b) else None
+
+
 @operator(
     "mul",
     aten=["mul.Tensor", "mul.Scalar"],
     in_place=["mul_.Tensor", "mul_.Scalar"],
     out=["mul.out"],
-    short=dict.fromkeys(["mul.Tensor", "mul.Scalar"], short_paths.mul),
+    short=dict.fromkeys(["mul.Tensor", "mul.Scalar"], _fast_path),
     mode=["mul", "multiply", "__mul__", "__rmul__"],
     schemas=["mul(Tensor a, Tensor b)", "mul.Scalar(Tensor a, Scalar b)"],
     direct=_canonical_product,
     gradient={"view": formulas.only_in(formulas.ANY, _drop_leading_ones)},
     promotion=promoted,
     into=_scale_into,
+    advice=formulas.note_dense_factor,
+    in_formulas={formulas.ANY: _product_of_gradient},
     title="`mul`, `*`",
 )
 def mul(input: Operand, other: Operand, *, dtype: torch.dtype) -> Array:

@@ -16,7 +16,7 @@ from ..._dispatch.promotion import Array, require_same_device
 from ..._layouts.convert import convert
 from ..._layouts.dense import densify
 from ..._layouts.elements import broadcast, broadcast_shapes
-from ..._layouts.merge import intersection, union
+from ..._layouts.merge import aligned, intersection, union
 from ..._layouts.parts import COO, Parts, Shape, is_inexact
 from ..._layouts.sampling import sample_broadcast, sample_sparse, spread
 from ..._primitives import calls
@@ -168,13 +168,18 @@ def on_entries(
     """
     shape = result_shape(operands)
     sparse = [x for i, x in enumerate(operands) if isinstance(x, Parts) and i not in spread]
+    laid_out: Sequence[Parts] = ()  # the sparse operands, on the result's pattern
     if len(sparse) == 1:
-        parts = summed(enlarged(sparse[0], shape))
-        arrays = [parts.values if x is sparse[0] else sampled(x, parts) for x in operands]
+        laid_out = [summed(enlarged(sparse[0], shape))]
+    elif len(sparse) == 2 and sparse[0].shape == shape and not intersect:
+        laid_out = aligned(*sparse) or ()
+    if laid_out:
+        parts = laid_out[0]
     else:
         merged = functools.reduce(intersection if intersect else union, map(marks, sparse))
         parts = enlarged(merged, shape)
-        arrays = [sampled(x, parts) for x in operands]
+    known = {id(x): y.values for x, y in zip(sparse, laid_out, strict=False)}
+    arrays = [known[id(x)] if id(x) in known else sampled(x, parts) for x in operands]
     return parts.with_values(function(*arrays).contiguous())
 
 

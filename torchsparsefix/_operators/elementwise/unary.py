@@ -143,9 +143,9 @@ for _name in ("signbit", "isposinf", "isneginf"):
 unary("abs", is_in_stock=True, aliases=["absolute", "__abs__"])
 unary("tanh", is_in_stock=True, backward="tanh_backward")
 unary("relu", is_in_stock=True, backward="threshold_backward", refuses="bool, complex")
-unary("round", ("", ".decimals"), refuses="complex")
-unary("nan_to_num")
-unary("angle")
+unary("round", ("", ".decimals"), out=["round.out"], refuses="complex")
+unary("nan_to_num", out=["nan_to_num.out"])
+unary("angle", out=["angle.out"])
 
 # Stock gets these linear ones right, or builds them from others.
 unary(
