@@ -100,6 +100,7 @@ def test_learnable_values_need_no_dense_gradient(function, how):
     "function",
     {
         "div": lambda a: a / a.sum(1, keepdim=True),
+        "normalize": in_mode(lambda a: F.normalize(a, 1.0, 0)),
         "gt": lambda a: a > a.sum(1, keepdim=True) / 2,
         "minimum": lambda a: torch.minimum(a, a.sum(0, keepdim=True) - a.sum(0, keepdim=True) / 2),
     },

@@ -6,7 +6,17 @@ import itertools
 import torch
 import torch.nn.functional as F
 
-from ..support.samples import COO, CSR, DTYPES, FLOATS, FORMS, Sample, dense_sample, sparse_sample
+from ..support.samples import (
+    COO,
+    CSR,
+    DTYPES,
+    FLOATS,
+    FORMS,
+    PLAIN_FORMS,
+    Sample,
+    dense_sample,
+    sparse_sample,
+)
 from .cases import Case
 
 MOVES_ZEROS = "would change a sparse tensor's zeros"
@@ -286,6 +296,25 @@ def _with_positions(function):
     return cases
 
 
+def _identities(rng, device):
+    for form, sizes in itertools.product(PLAIN_FORMS, [(4,), (0,), (4, 6), (6, 4)]):
+        want = torch.eye(*sizes, dtype=rng.choice(DTYPES))
+        options = {"dtype": want.dtype, "layout": form.layout, "device": torch.device(device)}
+        yield Case(sizes, want, want != 0, options)
+
+
+def _diagonals(function, shapes, *choices):
+    def cases(rng, device):
+        for a in _singles(rng, device, shapes, rounds=8 // len(shapes)):
+            if not (a.dense.dim() > 1 and a.tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)):
+                given = [rng.randint(-2, 2), *rng.choice(choices or [()])]
+                is_sparse = function is torch.diag_embed or a.dense.dim() == 1
+                stored = function(a.stored, *given) if is_sparse else None
+                yield Case((a, *given), function(a.dense, *given), stored)
+
+    return cases
+
+
 _UNARY = (
     "ceil deg2rad erf expm1 floor isinf isnan isneginf isposinf nan_to_num neg rad2deg sgn "
     "sign signbit sin sinh square tan tanh trunc exp cos cosh sigmoid logical_not"
@@ -313,6 +342,9 @@ ROWS = {
     "clamp_max": [unary("clamp_max", (2,), (0,), (-1,), dtypes=DTYPES[2:10], bounds=1)],
     "pow": [unary("pow", (2,), (3,), (0,), dtypes=DTYPES[1:], bounds=1)],
     "cast": [_casts],
+    "eye": [_identities],
+    "diag": [_diagonals(torch.diag, [(5,), (4, 6)]), torch.diag],
+    "diag_embed": [_diagonals(torch.diag_embed, [(5,), (4, 6), (0,)], (), (0, 1), (-1, 0))],
     "dropout": [_undropped],
     **{
         x: [binary(getattr(torch, x), _REAL, [0, 1, -1], 6)]

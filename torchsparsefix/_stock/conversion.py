@@ -10,6 +10,7 @@ from .._layouts.tensors import compressed_arrays
 from .._primitives import fast_paths
 from .._primitives.backends import checks_first, is_gpu, lacks_cpu_library, switches
 from .._torch.arrays import entry_count, is_expanded
+from .._torch.state import is_tracked
 from .table import serves
 
 
@@ -36,6 +37,16 @@ def _casts(a: Tensor, *, dtype: torch.dtype | None = None, **options: Any) -> bo
     if is_linear_cast(a.dtype, dtype) or is_known_canonical(a):
         return True
     return a.layout is not COO and is_gpu(a) and not checks_first(a)
+
+
+@serves(
+    "to_sparse to_sparse_dims to_sparse_csr to_sparse_csc to_sparse_bsr to_sparse_bsc",
+    "Conversions of a dense tensor, unless it is complex and needs a gradient",
+)
+def _converts_dense(a: Tensor, *args: Any, **options: Any) -> bool:
+    return a.layout not in SPARSE and not (
+        a.layout is torch.strided and a.is_complex() and is_tracked(a)
+    )
 
 
 @serves("copy", "`copy_` within one layout, where the destination's arrays can take the source's")

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._autograd.node import Rule, record
 from ..._autograd.stock_calls import construct, converted
 from ..._dispatch.promotion import Array
 from ..._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, declare, operator
@@ -34,7 +35,6 @@ from ..._primitives.pattern import COALESCED, packed_copy
 from ..._stock import formulas
 from ..._torch.arrays import coalesce_unmasked
 from ..._torch.state import is_tracked
-from .. import short_paths
 
 Stock = Callable[..., Tensor]
 
@@ -192,8 +192,13 @@ _FAST_PATHS = {
 }
 
 
+_FROM_DENSE = Rule(lambda ctx, a, conversion: conversion(), lambda ctx, grad: [grad.to_dense()])
+
+
 def _recorded_conversion(stock: Stock, a: Tensor, *args: Any, **options: Any) -> Tensor:
     conversion = functools.partial(stock, a, *args, **options)
+    if a.layout is torch.strided:  # and complex, for which stock has no derivative
+        return record(_FROM_DENSE, a, conversion)  # type: ignore[no-any-return]
     return converted(a, conversion) if a.dtype in DTYPES else conversion()
 
 
@@ -212,6 +217,7 @@ def _declare_conversion(
         short=_FAST_PATHS,
         keys=_ALL_KEYS,
         recorded=_recorded_conversion,
+        creates=True,
         advice=refuse_vector,
         title="" if "." in aten else f"`{name}`",
     )

@@ -11,7 +11,7 @@ from ..._dispatch.promotion import Array, Number, Operand, is_inexact
 from ..._dispatch.record import declare, operator
 from ..._dispatch.writes import replace_coo
 from ..._layouts.dense import densify
-from ..._layouts.parts import COO, Parts
+from ..._layouts.parts import COO, Parts, from_coordinates
 from ..._layouts.sampling import sample_sparse
 from ..._primitives import calls, fast_paths
 from ..._primitives.backends import is_gpu
@@ -178,6 +178,13 @@ def masked_fill(input: Array, mask: Array, value: Operand) -> Array:
 @operator("normalize", mode=["normalize"], title="`F.normalize`", refuses="bool, integers")
 def normalize(input: Parts, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Array:
     """Divide by the norms along `dim`, none of which counts as less than `eps`."""
+    sizes = input.pattern.shape
+    if input.layout is COO and max(sizes, default=0) > 8 * input.count + 2**16:
+        # A vector of norms would be too long, so keep the lines in use and one empty one.
+        used = [row.unique(return_inverse=True) for row in input.validated().pattern.indices]
+        shape = tuple(min(size, len(x) + 1) for size, (x, _) in zip(sizes, used, strict=True))
+        small = from_coordinates(torch.stack([x for _, x in used]), input.values, shape)
+        return input.with_values(normalize(small, p, dim, eps).values)  # type: ignore[arg-type]
     norms = vector_norm(input, p, dim, keepdim=True)
     if isinstance(norms, Parts):
         return div(input, norms.with_values(norms.values.clamp_min(eps)))
