@@ -152,7 +152,7 @@ def test_bad_input_is_named(a):
         (RuntimeError, "not valid", lambda: SparseTensor(one, None, one, None, (2, 1))),
         (RuntimeError, "'rowptr' and 'col'", lambda: SparseTensor(None, tensor([0, 2]), one)),
         (RuntimeError, "int64 vector", lambda: SparseTensor(one.float(), None, one)),
-        (RuntimeError, "one number for each", lambda: a.set_value(torch.ones(5, 2))),
+        (RuntimeError, "one item for each", lambda: a.set_value(torch.ones(4, 2))),
         (RuntimeError, "cannot be multiplied", lambda: a @ a),
         (ValueError, r"\(3, 1\) or \(1, 4\)", lambda: a * DENSE),
         (IndexError, "out of bounds", lambda: a[3]),

@@ -20,7 +20,7 @@ PUBLIC = {
     "torchsparsefix": """Prepared compat geometric is_patched nn ops optim patch prepare sparse_mode
         unpatch unpatched""",
     "torchsparsefix.ops": "add coalesce eliminate_zeros mul sddmm spmm to_dense",
-    "torchsparsefix.compat": "SparseTensor coalesce matmul spmm spspmm transpose",
+    "torchsparsefix.compat": "SparseTensor coalesce install matmul spmm spspmm transpose",
     "torchsparsefix.geometric": "accelerate",
     "torchsparsefix.optim": "Adagrad Adam AdamW SGD",
     "torchsparsefix.nn": "SparseLinear densify sparsify",

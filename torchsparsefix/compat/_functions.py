@@ -16,8 +16,15 @@ from .._primitives.pattern import Pattern
 _OPS = ("add", "sum", "mean", "min", "max", "mul")
 
 
+def ordinary(index: Tensor) -> Tensor:
+    """Copy a wrapper, such as PyTorch Geometric's `EdgeIndex`, into a bare tensor."""
+    if type(index) is Tensor or torch.compiler.is_compiling():
+        return index
+    return torch.empty(index.shape, dtype=index.dtype, device=index.device).copy_(index)
+
+
 def checked_pattern(name: str, index: Tensor, value: Tensor | None, m: int, n: int) -> Pattern:
-    """The checked pattern of an argument."""
+    """Return the pattern of a 2 x entries argument, or say what is wrong with it."""
     if index.dim() != 2 or index.shape[0] != 2 or index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(
             f"argument '{name}' must be int32 or int64 of shape (2, entries), "
@@ -28,7 +35,7 @@ def checked_pattern(name: str, index: Tensor, value: Tensor | None, m: int, n: i
             f"argument '{name}' has {index.shape[1]} entries, "
             f"but their values have shape {tuple(value.shape)}"
         )
-    pattern = Pattern(None, index.long(), (m, n))
+    pattern = Pattern(None, ordinary(index).long(), (m, n))
     if not torch.compiler.is_compiling() and not index.is_meta:
         try:
             calls.inspect(pattern)
@@ -39,14 +46,28 @@ def checked_pattern(name: str, index: Tensor, value: Tensor | None, m: int, n: i
 
 
 def spmm(index: Tensor, value: Tensor, m: int, n: int, matrix: Tensor) -> Tensor:
-    """The `m` x `n` sparse matrix times `matrix`, which is (..., n, width). A vector is one column.
+    """Multiply a sparse matrix by a dense one, with no temporary of entries x width.
 
-    The dtypes promote. It compiles with ``fullgraph=True``.
+    It compiles with ``fullgraph=True``.
 
-    >>> index = torch.tensor([[0, 0, 1], [0, 1, 1]])
-    >>> compat.spmm(index, torch.tensor([1, 2, 3]), 2, 2, torch.tensor([[10], [1]]))
-    tensor([[12],
-            [ 3]])
+    Args:
+        index: The row and the column of each entry, of shape (2, entries), in any order.
+        value: One number for each entry. Its dtype and that of `matrix` promote.
+        m: The number of rows.
+        n: The number of columns.
+        matrix: A dense tensor of shape (..., n, width). A vector counts as one column.
+
+    Returns:
+        A dense tensor of shape (..., m, width).
+
+    Raises:
+        RuntimeError: If an index is out of bounds, or the shapes do not fit.
+
+    Example:
+        >>> index = torch.tensor([[0, 0, 1], [0, 1, 1]])
+        >>> compat.spmm(index, torch.tensor([1, 2, 3]), 2, 2, torch.tensor([[10], [1]]))
+        tensor([[12],
+                [ 3]])
     """
     pattern = checked_pattern("index", index, value, m, n)
     if matrix.dim() == 1:
@@ -78,14 +99,29 @@ def spspmm(
     n: int,
     coalesced: bool = False,
 ) -> tuple[Tensor, Tensor | None]:
-    """The sorted product of an `m` x `k` and a `k` x `n` matrix. Missing values count as ones.
+    """Multiply two sparse matrices.
 
-    The operands may be unsorted and hold duplicates, whatever `coalesced` says.
+    Args:
+        indexA: The positions of the left factor, of shape (2, entries), in any order.
+        valueA: One number for each of them, or None for ones.
+        indexB: The positions of the right factor.
+        valueB: One number for each of them, or None for ones.
+        m: The number of rows of the left factor.
+        k: The number of its columns, and of the right factor's rows.
+        n: The number of columns of the right factor.
+        coalesced: Ignored, since the factors may always be unsorted and hold duplicates.
 
-    >>> swap, value = torch.tensor([[0, 1], [1, 0]]), torch.tensor([2, 3])
-    >>> compat.spspmm(swap, value, swap, value, 2, 2, 2)
-    (tensor([[0, 1],
-            [0, 1]]), tensor([6, 6]))
+    Returns:
+        The sorted positions of the product, and its values, or None if neither factor has any.
+
+    Raises:
+        RuntimeError: If an index is out of bounds, or the values do not fit the positions.
+
+    Example:
+        >>> swap, value = torch.tensor([[0, 1], [1, 0]]), torch.tensor([2, 3])
+        >>> compat.spspmm(swap, value, swap, value, 2, 2, 2)
+        (tensor([[0, 1],
+                [0, 1]]), tensor([6, 6]))
     """
     given = [value for value in (valueA, valueB) if value is not None]
     if any(value.dim() != 1 for value in given):
@@ -106,11 +142,27 @@ def spspmm(
 def coalesce(
     index: Tensor, value: Tensor | None, m: int, n: int, op: str = "add"
 ) -> tuple[Tensor, Tensor | None]:
-    """Sorts by rows and combines duplicates with `op`: "add", "sum", "mean", "min", "max" or "mul".
+    """Sort the entries by rows, and combine those that share a position.
 
-    >>> compat.coalesce(torch.tensor([[1, 0, 1], [0, 1, 0]]), torch.tensor([2, 3, 4]), 2, 2, "max")
-    (tensor([[0, 1],
-            [1, 0]]), tensor([3, 4]))
+    Args:
+        index: The row and the column of each entry, of shape (2, entries).
+        value: A tensor of shape (entries, ...), or None.
+        m: The number of rows.
+        n: The number of columns.
+        op: "add", "sum", "mean", "min", "max" or "mul". A mean of integers rounds down.
+
+    Returns:
+        The sorted, unique positions, and their values or None.
+
+    Raises:
+        ValueError: If `op` is unknown.
+        RuntimeError: If an index is out of bounds, or the values do not fit the positions.
+
+    Example:
+        >>> index = torch.tensor([[1, 0, 1], [0, 1, 0]])
+        >>> compat.coalesce(index, torch.tensor([2, 3, 4]), 2, 2, "max")
+        (tensor([[0, 1],
+                [1, 0]]), tensor([3, 4]))
     """
     if op not in _OPS:
         raise ValueError(f"op must be one of {_OPS}, not {op!r}")
@@ -123,6 +175,7 @@ def _coalesced(pattern: Pattern, value: Tensor | None, op: str) -> tuple[Tensor,
 
 
 def combine(value: Tensor, order: Tensor, offsets: Tensor, op: str) -> Tensor:
+    """Reduce ``value[order]`` from each offset to the next."""
     if op in ("add", "sum"):
         return calls.segment_sum(value, order, offsets)
     runs, tail = offsets.shape[0] - 1, value.shape[1:]
@@ -138,6 +191,7 @@ def combine(value: Tensor, order: Tensor, offsets: Tensor, op: str) -> Tensor:
     wide = value.to(torch.promote_types(value.dtype, torch.float32 if inexact else torch.int64))
     if op == "mean":  # integers round down, as in torch_scatter
         total, counts = calls.segment_sum(wide, order, offsets), counts.view(-1, *[1] * len(tail))
+        counts = counts.clamp(min=1)
         return total.div(counts, rounding_mode=None if inexact else "floor").to(value.dtype)
     slots = torch.repeat_interleave(counts).view(-1, *[1] * len(tail)).expand(wide.shape)
     ones = wide.new_ones(runs, *tail)
@@ -147,11 +201,25 @@ def combine(value: Tensor, order: Tensor, offsets: Tensor, op: str) -> Tensor:
 def transpose(
     index: Tensor, value: Tensor | None, m: int, n: int, coalesced: bool = True
 ) -> tuple[Tensor, Tensor | None]:
-    """The `n` x `m` transpose: sorted and summed, or in the given order if not `coalesced`.
+    """Swap the rows and the columns of a sparse matrix.
 
-    >>> compat.transpose(torch.tensor([[0, 1], [2, 0]]), torch.tensor([5, 6]), 2, 3)
-    (tensor([[0, 2],
-            [1, 0]]), tensor([6, 5]))
+    Args:
+        index: The row and the column of each entry, of shape (2, entries).
+        value: A tensor of shape (entries, ...), or None.
+        m: The number of rows before the swap.
+        n: The number of columns before the swap.
+        coalesced: Whether to sort the result and sum its duplicates. Otherwise the order stays.
+
+    Returns:
+        The positions in the `n` x `m` transpose, and their values or None.
+
+    Raises:
+        RuntimeError: If an index is out of bounds, or the values do not fit the positions.
+
+    Example:
+        >>> compat.transpose(torch.tensor([[0, 1], [2, 0]]), torch.tensor([5, 6]), 2, 3)
+        (tensor([[0, 2],
+                [1, 0]]), tensor([6, 5]))
     """
     index = checked_pattern("index", index, value, m, n).indices.flip(0)
     flipped = Pattern(None, index, (n, m), VALID)
