@@ -11,6 +11,7 @@ from . import cases, value_cases
 from .attention_cases import attentions
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
 from .indexing_rows import INDEXING_ROWS
+from .solve_rows import SOLVE_ROWS
 from .spellings import Spelling, spellings
 
 _COO, _CSR, _CSC, _BSR, _BSC = PLAIN_FORMS
@@ -75,6 +76,7 @@ ROWS = {
     "linear": [cases.linear_layers],
     "sddmm": [cases.sampled_products],
     "attention": [attentions],
+    **SOLVE_ROWS,
     **INDEXING_ROWS,
     "diagonal_copy": INDEXING_ROWS["diagonal"][:1],
 }

@@ -7,6 +7,7 @@ from .elementwise import add, binary, comparisons, dropout, mul, unary  # noqa: 
 from .indexing import joining, keys, shape, slicing  # noqa: F401
 from .products import attention, einsum, masked_attention, sddmm, spellings  # noqa: F401
 from .reductions import extremes, sums  # noqa: F401
+from .solves import spellings as solves  # noqa: F401
 
 direct.register()
 mode.register()

@@ -4,4 +4,4 @@ table       the table of the calls that stock serves, filled by the modules impo
 formulas    which of PyTorch's derivative formulas is running
 """
 
-from . import conversion, elementwise, gpu, indexing, products, reductions  # noqa: F401
+from . import conversion, elementwise, gpu, indexing, products, reductions, solves  # noqa: F401

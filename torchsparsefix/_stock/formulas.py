@@ -38,6 +38,8 @@ SUM = _formulas("Sum")
 INDEXING = _formulas("Index", "IndexSelect")
 # These compare the operand with its extremes, to find the entries that get the gradient.
 EXTREMES = _formulas("Amax", "Amin", "LinalgVectorNorm", "Norm")
+# This solves the adjoint system with what the forward kernel returned as its factors.
+SOLVE = _formulas("LinalgSolveEx")
 # With create_graph=True, this casts its sparse mask to the type of a gradient that may be dense.
 DROPOUT = _formulas("NativeDropout")
 # This makes its operand dense.

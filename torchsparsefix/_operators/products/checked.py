@@ -50,7 +50,6 @@ OTHERS += [
     for names, key, needs_order in (
         (_COO_KERNELS, "SparseCPU", False),
         (_REDUCING_KERNELS, "SparseCsrCPU", False),
-        ("triangular_solve.X", "SparseCsrCPU", True),
     )
     for name in names.split()
 ]
