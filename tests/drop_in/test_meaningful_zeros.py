@@ -74,6 +74,7 @@ LEARNED = {
     "maximum": lambda a: torch.maximum(a, a.t()),
     "log1p": torch.log1p,
     "expm1": torch.expm1,
+    "atanh": lambda a: (a / 5).atanh(),
 }
 
 

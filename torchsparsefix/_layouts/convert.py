@@ -1,4 +1,4 @@
-"""Parts in one format, stored in another."""
+"""Conversions of `Parts` from one layout, block size or index dtype to another."""
 
 import math
 
@@ -15,7 +15,7 @@ from .parts import BY_COLUMNS, COO, CSC, CSR, INT32_MAX, Format, Parts, Shape, f
 
 
 def convert(parts: Parts, target: Format) -> Parts:
-    """`parts` in another format. It may share their arrays, and keep their repeats and disorder."""
+    """Return `parts` in another format. It may share arrays, and keep duplicates and disorder."""
     source = parts.format
     if source == target:
         return parts
@@ -33,6 +33,7 @@ def convert(parts: Parts, target: Format) -> Parts:
 
 
 def require_storable(shape: Shape, target: Format) -> None:
+    """Refuse a shape that has no matrix for a compressed format, or that blocks do not tile."""
     sizes = tuple(shape)
     matrix = sizes[: len(sizes) - target.dense_dim][-2:]
     if len(matrix) < 2:
@@ -60,11 +61,12 @@ def _with_index_dtype(parts: Parts, dtype: torch.dtype) -> Parts:
 
 
 def _pointers(sorted_rows: Tensor, count: int) -> Tensor:
-    """Compresses the rows. They must be valid, since PyTorch's kernel checks nothing."""
+    """Compress the rows. They must be valid, since PyTorch's kernel checks nothing."""
     return compress_rows(sorted_rows.contiguous(), count)
 
 
 def _compress(parts: Parts, target: Format) -> Parts:
+    """Return valid COO parts in a compressed format, sorted and without duplicates."""
     coords, sizes = parts.pattern.indices, parts.pattern.shape
     if target.layout is CSR and len(sizes) == 2:
         grid = parts.canonical()
@@ -88,7 +90,7 @@ def _compress(parts: Parts, target: Format) -> Parts:
 
 
 def by_rows(parts: Parts) -> Parts:
-    """A matrix as CSR, with repeated entries kept apart."""
+    """Return a matrix as CSR, without summing its duplicates."""
     if parts.layout in (CSR, CSC):
         return convert(parts, Format(CSR, index_dtype=parts.pattern.indices.dtype))
     parts = elements(parts, 0)

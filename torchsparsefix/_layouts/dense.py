@@ -15,6 +15,7 @@ from .parts import BY_COLUMNS, COO, CSR, TRANSPOSED, Parts, Shape
 
 
 def densify(parts: Parts) -> Tensor:
+    """Return the dense form, with duplicates summed."""
     if parts.layout in BY_COLUMNS:
         by_rows = parts.format._replace(layout=TRANSPOSED[parts.layout], index_dtype=torch.int64)
         parts = elements(parts) if parts.batch else convert(parts, by_rows)

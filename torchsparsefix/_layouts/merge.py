@@ -12,20 +12,20 @@ from .parts import COO, Format, Parts, Shape, from_coordinates
 
 
 def widest_index_dtype(*operands: object) -> torch.dtype:
-    """int64 if any sparse operand has it."""
+    """Return int64 if any sparse operand's indices have it, and otherwise int32."""
     dtypes = {x.pattern.indices.dtype for x in operands if isinstance(x, Parts)}
     return torch.int64 if torch.int64 in dtypes else torch.int32
 
 
 def _result_format(a: Parts, b: Parts) -> Format:
-    """The first operand's format, with the wider index dtype."""
+    """Return the first operand's format, with the wider index dtype."""
     if not a.shape and b.layout is COO:
         return b.format  # a 0-dimensional tensor is a scalar, and has no say
     return a.format._replace(index_dtype=widest_index_dtype(a, b))
 
 
 def _is_alike(a: Parts, b: Parts) -> bool:
-    """Whether the two have the same shape and format."""
+    """Return True if the two have the same shape and format."""
     return (
         a.layout is b.layout
         and a.shape == b.shape
@@ -42,7 +42,7 @@ def _merged(a: Parts, b: Parts, *, intersect: bool) -> Parts:
 
 
 def union(a: Parts, b: Parts) -> Parts:
-    """The canonical sum, in new arrays."""
+    """Return the sum, sorted and without duplicates, in new arrays."""
     if not _is_alike(a, b):
         shape, target = broadcast_shapes(a.shape, b.shape), _result_format(a, b)
         a, b = convert(broadcast(a, shape), target), convert(broadcast(b, shape), target)
@@ -61,7 +61,7 @@ def aligned(a: Parts, b: Parts) -> tuple[Parts, Parts] | None:
 
 
 def accumulated(a: Parts, b: Parts) -> Parts:
-    """As `union`, for gradients. Two in a compressed operand's own entry order stay in it."""
+    """Add two gradients. If both list a compressed operand's entries in its order, keep that."""
     is_comparable = a.layout is not COO and _is_alike(a, b) and not is_gpu(a.values)
     if is_comparable and a.pattern.has_arrays_of(b.pattern):
         return a.with_values(a.values + b.values)
@@ -74,7 +74,7 @@ def _emptied(a: Parts) -> Parts:
 
 
 def intersection(a: Parts, b: Parts) -> Parts:
-    """The canonical elementwise product, in new arrays."""
+    """Return the elementwise product, sorted and without duplicates, in new arrays."""
     if _is_alike(a, b):
         if a.layout is COO and not (a.count and b.count):  # nothing to sort
             a, b = (_emptied(x) for x in (a, b))
@@ -90,7 +90,7 @@ def intersection(a: Parts, b: Parts) -> Parts:
 
 
 def _join(a: Parts, b: Parts, shape: Shape) -> Parts:
-    """Pairs the entries that agree on every dimension that neither side broadcasts."""
+    """Multiply the entries that agree on every dimension that neither side broadcasts."""
     a, b = a.canonical(), b.canonical()
     sizes = a.pattern.shape
     shared = [dim for dim, size in enumerate(sizes) if size == b.pattern.shape[dim]]

@@ -57,7 +57,7 @@ is_tracing = find("_C._is_tracing")
 
 
 def is_tracked(tensor: Tensor) -> bool:
-    """Whether autograd records what is done with `tensor`. Inside a backend kernel it does not."""
+    """Return True if autograd records calls on `tensor`. Inside a backend kernel it does not."""
     return tensor.requires_grad and torch.is_grad_enabled() and not is_below_autograd()
 
 
@@ -68,12 +68,6 @@ def is_in_backward() -> bool:
 def node_number(node: Any) -> int:
     """Return the number that tells an autograd node from the others of its thread."""
     return int(node._sequence_nr())
-
-
-def running_node() -> int | None:
-    """The number of the autograd node whose backward pass this thread is in."""
-    node = current_node()
-    return None if node is None else node._sequence_nr()
 
 
 def running_formula() -> str:
@@ -106,14 +100,14 @@ def has_tangent(dense: Tensor) -> bool:
 
 
 def is_symbolic() -> bool:
-    """Whether a tracer or a `torch.func` transform stands between this code and the data."""
+    """Return True if a tracer or a `torch.func` transform hides the data from this code."""
     return is_transforming() or (
         _mode_count() > 0 and any(_mode_of(key) is not None for key in _TRACERS)
     )
 
 
 def is_ordinary(keys: Any, arguments: Sequence[Any]) -> bool:
-    """Whether a call that has reached autograd's key with `keys` needs only its backend kernel."""
+    """Return True if a call at autograd's key, with these `keys`, needs only a backend kernel."""
     if keys.has(_PYTHON) or is_autocasting() or is_transforming() or is_in_forward_mode():
         return False
     for argument in arguments:
@@ -123,7 +117,7 @@ def is_ordinary(keys: Any, arguments: Sequence[Any]) -> bool:
 
 
 def dispatches_in_python(tensor: Tensor) -> bool:
-    """Whether `tensor` is of a subclass with its own ``__torch_dispatch__``."""
+    """Return True if `tensor` is of a subclass that defines ``__torch_dispatch__``."""
     return type(tensor) is not Tensor and _keys_of(tensor).has(_PYTHON)
 
 
@@ -132,6 +126,6 @@ def accumulation_hooks(leaf: Tensor) -> list[Callable[[Tensor], Any]]:
 
 
 def hide_from_compiler(function: Callable[P, R]) -> Callable[P, R]:
-    """As `torch.compiler.disable`, which takes a second to import the compiler."""
+    """Do as `torch.compiler.disable` does, without taking a second to import the compiler."""
     _set_strategy(function.__code__, _Strategy(_SKIP, _SKIP))
     return function

@@ -1,4 +1,4 @@
-"""From one form to another: constructors, layouts, `to_dense` and `coalesce`."""
+"""Constructors, conversions between layouts, `to_dense` and `coalesce`."""
 
 import functools
 import math
@@ -42,11 +42,13 @@ _ALL_KEYS = AUTOGRAD_KEYS + SPARSE_KEYS
 
 
 def require_sparse(name: str, value: Array) -> None:
+    """Refuse a dense tensor for the argument `name`."""
     if not isinstance(value, Parts):
         raise RuntimeError(f"argument '{name}' must be a sparse tensor, not {value.layout}")
 
 
 def _dense_for_gradient(input: Array, *args: Any) -> Tensor:
+    """Do as `to_dense` does for a derivative formula, unless memory cannot hold the result."""
     require_room_for_gradient(input.shape, input.dtype, input.device)
     return to_dense(input, *args)
 
@@ -75,6 +77,7 @@ def to_dense(
 
 @operator("coalesce_kernel", aten=["_coalesce"], keys=COO_KEYS)
 def _new_canonical(a: Parts) -> Parts:
+    """Sort the entries and sum the duplicates, into new values even if there are none."""
     require_sparse("a", a)
     if (a.layout is COO and not a.is_flagged) or not calls.is_canonical(a.pattern):
         return a.coalesced()
@@ -82,13 +85,14 @@ def _new_canonical(a: Parts) -> Parts:
 
 
 def _recorded_coalesce(stock: Stock, a: Tensor) -> Tensor | None:
-    """As in stock, a dense gradient passes through the `coalesce` of COO unmasked."""
+    """Coalesce COO under autograd. As in stock, a dense gradient passes through it unmasked."""
     if a.layout is not COO:
         return None
     return a if _is_known_canonical(take_apart(a)) else coalesce_unmasked(a)
 
 
 def _is_known_canonical(a: Parts) -> bool:
+    """Return True if `a` needs no coalescing. The CPU checks a COO flag, and a GPU trusts it."""
     if a.layout is COO and (not a.is_flagged or is_gpu(a.values)):
         return a.is_flagged
     return calls.is_canonical(a.pattern)
@@ -105,26 +109,23 @@ def _is_known_canonical(a: Parts) -> bool:
     title="`coalesce`",
 )
 def coalesce(a: Parts) -> Parts:
-    """Returns `a` itself if it is canonical. The CPU does not take its flag for that."""
+    """Sort the entries and sum the duplicates. Return `a` itself if that would change nothing."""
     return a if _is_known_canonical(a) else a.coalesced()
 
 
 @operator("eliminate_zeros", sorts=True, title="`ops.eliminate_zeros`")
 def eliminate_zeros(a: Parts) -> Parts:
+    """Drop the entries, or the blocks, whose values are all 0 once duplicates are summed."""
     require_sparse("a", a)
     parts = a.canonical()
-    nonzero = parts.values != 0
-    if nonzero.dim() > 1:
-        nonzero = nonzero.flatten(1).any(1)
-    kept = nonzero.nonzero()[:, 0]
-    pointers, indices = parts.pattern.pointers, parts.pattern.indices.index_select(-1, kept)
+    nonzero = parts.values.detach().bool()
+    kept = (nonzero if nonzero.dim() == 1 else nonzero.flatten(1).any(1)).nonzero()[:, 0]
+    pointers, indices = parts.pattern.pointers, parts.pattern.indices
+    indices = indices.gather(-1, kept.expand(*indices.shape[:-1], -1))
     if pointers is not None:
-        kept_before = pointers.new_zeros(nonzero.shape[0] + 1)
-        kept_before[1:] = nonzero.cumsum(0)
-        pointers = kept_before[pointers]
-    return parts.with_entries(
-        parts.pattern.like(pointers, indices), calls.gather(parts.values, kept)
-    )
+        pointers = torch.searchsorted(kept, pointers.contiguous()).to(pointers.dtype)
+    pattern = parts.pattern.like(pointers, indices)
+    return parts.with_entries(pattern, calls.gather(parts.values, kept))
 
 
 def _to_layout(
@@ -134,9 +135,10 @@ def _to_layout(
     blocksize: Sequence[int] | None = None,
     dense_dim: int | None = None,
 ) -> Tensor:
-    """As in stock, CSR from COO and COO from any layout share the values, and keep their order.
+    """Convert a sparse tensor to another layout.
 
-    Nothing else shares them, nor does an uncoalesced COO tensor, even if they need no reordering.
+    As in stock, coalesced COO to CSR and any layout to COO share the values, in their order. Other
+    conversions copy them, even if they need no reordering.
     """
     layout = layout or COO
     malformed = layout not in SPARSE or (layout in BLOCKED) != bool(blocksize)
@@ -206,7 +208,7 @@ def _declare_conversion(
     name: str, aten: str, function: Callable[..., Tensor], target: torch.layout | None = None
 ) -> None:
     def refuse_vector(a: Tensor, *args: Any, layout: Any = target, **options: Any) -> None:
-        """Stock reports an index of its own as out of range."""
+        """Say that a compressed layout needs two dimensions, which stock's error does not."""
         if a.dim() < 2 and layout in SPARSE and layout is not COO:
             require_storable(a.shape, Format(layout))
 
@@ -231,6 +233,8 @@ for _layout in (CSR, CSC, BSR, BSC):
 
 
 def _constructor(slot: int) -> Callable[..., Tensor]:
+    """Make the differentiable form of a constructor whose argument `slot` holds the values."""
+
     def recorded(stock: Stock, *args: Any, **options: Any) -> Tensor:
         values = args[slot]
         if values.dtype not in DTYPES:

@@ -20,11 +20,12 @@ from ..._dispatch.record import SPARSE_KEYS, Function, operator
 from ..._layouts.parts import COO, Parts
 from ..._layouts.tensors import compressed_arrays, take_apart
 from ..._primitives import calls
+from ..._stock import formulas
 from ..._torch.arrays import coo_values
 from ..._torch.library import Stock
 from ..._torch.state import hide_from_compiler
 from .mul import mul
-from .pointwise import summed
+from .pointwise import summed, zeros_error
 
 # The results of `empty_like`, by the storage of their values. COO results store no entries, so each
 # has its operand. A compressed one has its operand's pattern already.
@@ -34,6 +35,7 @@ _blanks: "weakref.WeakKeyDictionary[torch.UntypedStorage, Tensor | None]" = (
 
 
 def _scaled_where_kept(grad: Array, mask: Array, scale: float) -> Array:
+    """Return the gradient of dropout, whose mask is sparse."""
     return mul(mul(grad, mask, dtype=grad.dtype), scale, dtype=grad.dtype)
 
 
@@ -63,9 +65,16 @@ def _values(a: Tensor) -> Tensor:
 
 
 def _remembering(stock: Stock) -> Function:
+    """Make an `empty_like` that notes the results which dropout will draw into."""
+
     @hide_from_compiler
     def empty_like(a: Tensor, **options: Any) -> Any:
-        blank = stock.boxed(stock.keys, a, **options)
+        try:
+            blank = stock.boxed(stock.keys, a, **options)
+        except RuntimeError:
+            if formulas.running():  # for ``1 - a``, as in the derivative of `atanh`
+                raise zeros_error("PyTorch's derivative formula") from None
+            raise
         if not options:
             _blanks[_values(blank).untyped_storage()] = a.detach() if a.layout is COO else None
         return blank
@@ -74,6 +83,8 @@ def _remembering(stock: Stock) -> Function:
 
 
 def _drawing(stock: Stock) -> Function:
+    """Make a `bernoulli_` that draws into those results, and leaves any other tensor to stock."""
+
     @hide_from_compiler
     def bernoulli_(mask: Tensor, *args: Any, **options: Any) -> Any:
         operand = _blanks.pop(_values(mask).untyped_storage(), False)

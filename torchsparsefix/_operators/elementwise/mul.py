@@ -8,7 +8,7 @@ from torch import Tensor
 
 from ..._autograd.expanded import sample_factor
 from ..._dispatch.destinations import Destination
-from ..._dispatch.promotion import Array, Number, Operand, is_inexact, promoted, shape_of
+from ..._dispatch.promotion import Array, Number, Operand, is_inexact, promoted
 from ..._dispatch.record import operator
 from ..._layouts.convert import convert
 from ..._layouts.dense import densify, require_room_for_gradient
@@ -42,11 +42,15 @@ def _scale(a: Parts, factor: Tensor | Number, dtype: torch.dtype) -> Parts:
 
 
 def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype) -> bool:
-    """Scale the values where they are. No index is followed, so only a flag is checked."""
-    if not (isinstance(a, Parts) and out.is_(a)) or isinstance(b, Parts) or shape_of(b):
+    """Scale the values where they are. A number follows no index, so only a flag is checked."""
+    if not (isinstance(a, Parts) and out.is_(a)) or isinstance(b, Parts):
         return False
     if dtype is not a.values.dtype or not (out.holds(a) and out.may_write(a.values)):
         return False
+    if isinstance(b, Tensor) and b.dim():
+        if broadcast_shapes(a.shape, b.shape) != a.shape:
+            return False
+        b = sample_factor(b, a).to(dtype)
     if a.is_flagged and not is_gpu(a.values) and not a.validated().is_flagged:
         set_coalesced(out.tensor, False)
     a.values.mul_(b.clone() if isinstance(b, Tensor) else b)

@@ -1,6 +1,6 @@
 """Any elementwise function of sparse and dense operands, computed at the stored positions alone.
 
-That is the whole result if the function gives 0 wherever no sparse operand stores anything.
+That is all of the result if the function gives 0 wherever no sparse operand stores anything.
 """
 
 import functools
@@ -19,7 +19,9 @@ from ..._layouts.elements import broadcast, broadcast_shapes
 from ..._layouts.merge import aligned, intersection, union
 from ..._layouts.parts import COO, Parts, Shape, is_inexact
 from ..._layouts.sampling import sample_broadcast, sample_sparse, spread
+from ..._layouts.tensors import with_own_pattern
 from ..._primitives import calls
+from ..._torch.state import is_below_autograd
 
 OnValues = Callable[..., Tensor]
 
@@ -34,6 +36,13 @@ def is_vector(shape: Shape) -> bool:
 def summed(a: Parts) -> Parts:
     """Sum the duplicates. As in stock, COO comes out coalesced and the others keep their order."""
     return a.canonical() if a.layout is COO else a.without_repeats()
+
+
+def for_result(a: Parts) -> Parts:
+    """Copy the pattern that a result will need, since the CPU checks its order in the same pass."""
+    may_be_sorted = a.layout is not COO or a.is_flagged
+    is_copied = may_be_sorted and is_below_autograd() and not a.pattern.is_owned
+    return with_own_pattern(a) if is_copied else a
 
 
 def map_in_place(a: Parts, function_: OnValues) -> None:
@@ -54,6 +63,7 @@ def marks(a: Parts) -> Parts:
 
 
 def as_dense(operand: Any) -> Any:
+    """Return the dense form of a sparse operand, and any other operand as it is."""
     return densify(operand) if isinstance(operand, Parts) else operand
 
 
@@ -201,7 +211,7 @@ def pointwise(
     if isinstance(a, Parts) and _CONSTANTS.issuperset(map(type, others)):
         shape, full = a.shape, set()
         if not function(torch.zeros([1] * len(shape), dtype=a.dtype, device="cpu"), *others):
-            parts = summed(a)
+            parts = summed(for_result(a))
             return parts.with_values(function(parts.values, *others).contiguous())
     else:
         shape = result_shape(operands)

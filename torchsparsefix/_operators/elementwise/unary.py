@@ -14,7 +14,7 @@ from ..._layouts.parts import COO, Parts
 from ..._layouts.sampling import sample_dense, sample_sparse, spread
 from ..._primitives import calls
 from ..._stock import formulas
-from .pointwise import OnValues, map_in_place, pointwise, summed, zeros_error
+from .pointwise import OnValues, for_result, map_in_place, pointwise, summed, zeros_error
 
 _ATEN = torch.ops.aten
 
@@ -26,7 +26,7 @@ def _on_entries(function: OnValues) -> Callable[..., Array]:
     """
 
     def apply(input: Parts, *args: Any, **options: Any) -> Parts:
-        parts = summed(input)
+        parts = summed(input := for_result(input))
         values = function(parts.values, *args, **options)
         if parts.layout is COO or parts is input:
             return parts.with_values(values)
@@ -56,15 +56,13 @@ def _in_values(name: str, function: OnValues, may_move: bool) -> Callable[..., b
     function_: Any = getattr(_ATEN, f"{name}_", None)
 
     def into(out: Destination, a: Parts, *args: Any, **options: Any) -> bool:
-        if not (isinstance(a, Parts) and out.is_(a)) or any(isinstance(x, Array) for x in args):
-            return False
-        if function_ is None:
+        is_in_place = function_ and isinstance(a, Parts) and out.is_(a)
+        if not is_in_place or any(isinstance(x, Array) for x in args):
             return False
         if may_move and function(torch.zeros(1, dtype=a.dtype, device="cpu"), *args, **options):
             raise zeros_error(name)
-        if name == "abs" and a.dtype.is_complex:  # which has ``out=`` but no in-place form
-            return False
-        if not out.holds(a):
+        # `abs` has ``out=`` for complex numbers, but no in-place form.
+        if (name == "abs" and a.dtype.is_complex) or not out.holds(a):
             return False
         map_in_place(a, lambda values: function_(values, *args, **options))
         return True
