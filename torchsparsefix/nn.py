@@ -99,7 +99,12 @@ class SparseLinear(_extras.ModuleWithIndices):
         if not _torch.compiler.is_compiling() and type(self).weight is SparseLinear.weight:
             values, bias = self.values, self.bias
             if _functions.can_skip_relay(input, values, bias):
-                return _functions.linear(input, self._checked(values).parts(values), bias)
+                checked = self._checked(values)
+                out: _Tensor = _functions.linear(input, checked.parts(values), bias)
+                # If the input needs a gradient, autograd saves the values and notices a change.
+                if out.grad_fn is not None and values.requires_grad and not input.requires_grad:
+                    out.grad_fn.register_prehook(checked.refuse_if_replaced)
+                return out
         return _torch.nn.functional.linear(input, self.weight, self.bias)
 
     def rewire(self, mask: _Tensor, optimizer: _torch.optim.Optimizer | None = None) -> None:
@@ -120,8 +125,8 @@ class SparseLinear(_extras.ModuleWithIndices):
         Raises:
             TypeError: If `mask` is no tensor.
             ValueError: If `optimizer` does not train this layer.
-            RuntimeError: If `mask` has another shape, `values` is sharded, or the optimizer's
-                state cannot follow. Nothing has changed then.
+            RuntimeError: If `mask` has another shape, `values` is sharded or tied, or the
+                optimizer's state cannot follow. Nothing has changed then.
 
         Example:
             >>> layer = torchsparsefix.nn.SparseLinear(torch.tensor([[1.0, 2], [0, 3]]))
@@ -134,6 +139,7 @@ class SparseLinear(_extras.ModuleWithIndices):
         if mask.shape != shape:
             raise RuntimeError(f"argument 'mask' must have shape {shape}, not {tuple(mask.shape)}")
         self._require_unsharded()
+        _rewiring.require_untied(self)
         if optimizer is not None:
             if not any(x is values for group in optimizer.param_groups for x in group["params"]):
                 raise ValueError("argument 'optimizer' does not train this layer's values")
@@ -144,6 +150,7 @@ class SparseLinear(_extras.ModuleWithIndices):
             move = _rewiring.mover(old, new)
             state = optimizer and _rewiring.moved_state(optimizer, values, values.shape, move)
             kept, grad = move(values.detach()), None if values.grad is None else move(values.grad)
+            self._leave_pattern()
             _extras.replace_data(values, kept)
             values.grad = grad
             self._set_pattern(new)
@@ -197,6 +204,12 @@ class SparseLinear(_extras.ModuleWithIndices):
             self._last_checked = now
         return now
 
+    def _leave_pattern(self) -> None:
+        """Drop what was computed for the present pattern: the gradient, and any graph's claim."""
+        if self._last_checked is not None:
+            self._last_checked.is_replaced = True
+        self._last_checked, self.values.grad = None, None
+
     def _set_pattern(self, parts: _Any) -> None:
         for name, array in zip(self._INDICES, _buffers.arrays_of(parts, parts.device), strict=True):
             self.register_buffer(name, array)
@@ -219,12 +232,13 @@ class SparseLinear(_extras.ModuleWithIndices):
             size, held = parts.values.shape, self._arrays()
             if size != self.values.shape:
                 self._require_unsharded()
+                self._leave_pattern()
                 # All four get new memory, so that an earlier `state_dict()` stays consistent.
                 _extras.replace_data(self.values, self.values.new_empty(size))
                 for name, new in zip(self._INDICES, arrays, strict=True):
                     self.register_buffer(name, _torch.empty_like(new, device=held[-1].device))
-            elif self.values.grad is not None and not _buffers.lists(parts.pattern, held):
-                self.values.grad = None  # it was for other weights
+            elif not _buffers.lists(parts.pattern, held):
+                self._leave_pattern()
         state.update(zip(needed, (*arrays, parts.values), strict=True))
         self._parked = tuple(arrays) if self.col_indices.is_meta else ()
 

@@ -171,6 +171,8 @@ ON_A_HUGE_MATRIX = {
     "cat": lambda p: torch.cat([p, p]),
     "hstack": lambda p: torch.hstack([p, p]),
     "normalised": lambda p: p / p.sum(1, keepdim=True),
+    "ATen's overload": torch.ops.aten.trace.default,
+    "ATen's conversion": torch.ops.aten._to_sparse_csc.default,
     "special": torch.special.expm1,
     "to_sparse": lambda p: p.to_sparse(),
     "to_sparse_csc": lambda p: p.to_sparse_csc(),

@@ -163,6 +163,51 @@ def test_a_rewire_that_keeps_the_count_keeps_the_hooks_of_data_parallel():
     assert calls == [1]
 
 
+@pytest.mark.parametrize("mask", [B, torch.eye(4)], ids=["same count", "fewer"])
+@pytest.mark.parametrize("change", ["rewire", "load_state_dict"])
+def test_a_change_between_the_passes_is_refused(change, mask):
+    for x, message in ((X, "pattern changed"), (X.clone().requires_grad_(), "inplace operation")):
+        layer = SparseLinear(A)
+        loss = layer(x).sum()
+        CHANGES[change](layer, mask, None)
+        with pytest.raises(RuntimeError, match=message):
+            loss.backward()
+
+
+def test_tied_values_are_refused():
+    layer, other = SparseLinear(A), SparseLinear(A)
+    other.values = layer.values
+    with pytest.raises(RuntimeError, match="tied"):
+        layer.rewire(B)
+
+
+@pytest.mark.parametrize("change", CHANGES)
+def test_training_goes_on_after_a_change_in_inference_mode(change):
+    (layer, optimizer), twin = trained(), trained()
+    twin[0].rewire(torch.eye(4), twin[1])
+    with torch.inference_mode():
+        CHANGES[change](layer, torch.eye(4), optimizer)
+        optimizer.state_dict()
+    step(layer, optimizer)
+    step(*twin)
+    assert_close(layer.values, twin[0].values)
+
+
+@pytest.mark.sweep
+def test_the_state_of_a_compiled_optimizer_follows():
+    found = []
+    for is_compiled in (True, False):
+        layer = SparseLinear(A)
+        optimizer = torch.optim.Adam(layer.parameters())
+        if is_compiled:
+            optimizer.step = torch.compile(optimizer.step, backend="eager")
+        for dense in (A, A, B):
+            layer.load_state_dict(SparseLinear(dense).state_dict())
+            step(layer, optimizer)
+        found.append(moments(layer, optimizer))
+    assert_close(*found)
+
+
 def test_densify_undoes_sparsify():
     shared = SparseLinear(A, torch.ones(4)).to_dense()
     model = nn.Sequential(shared, nn.Sequential(shared), SparseLinear(B).to_dense()).eval()

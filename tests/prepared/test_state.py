@@ -162,6 +162,14 @@ def test_a_layer_that_first_ran_in_inference_mode_trains():
     assert_close(layer.values.grad, X.sum(0))
 
 
+def test_a_layer_made_in_inference_mode_takes_other_patterns():
+    with torch.inference_mode():
+        layer = SparseLinear(A)
+        for dense in (torch.eye(4), B):
+            layer.load_state_dict(SparseLinear(dense).state_dict())
+            assert_close(layer(X), X @ dense.T)
+
+
 def test_values_made_in_inference_mode_serve_a_dense_gradient():
     with torch.inference_mode():
         p, layer, values = prepare(A.to_sparse()), SparseLinear(A), A[A != 0]

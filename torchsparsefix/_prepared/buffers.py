@@ -63,7 +63,7 @@ def read(arrays: Sequence[Tensor], values: Tensor, shape: Shape) -> Parts:
 def lists(pattern: Any, arrays: Sequence[Tensor]) -> bool:
     """Return True if the buffers hold the entries of `pattern`, in its order."""
     pairs = zip((pattern.pointers, pattern.indices), arrays[1:], strict=True)
-    return all(a.device == b.device and torch.equal(a, b) for a, b in pairs)
+    return all(not (a.is_meta or b.is_meta) and torch.equal(a, b.to(a.device)) for a, b in pairs)
 
 
 class Checked:
@@ -74,12 +74,18 @@ class Checked:
         self.pattern: OwnedPattern = self.source.to(device)
         self.layout, self.shape = parts.layout, parts.shape
         self.size, self.device = parts.values.shape, device
+        self.is_replaced = False  # whether the layer's values have gone on to another pattern
         self.stamps: tuple[Any, Any] | None = None
         self.arrays: Sequence[Tensor] = ()  # kept alive, so that no other tensor has their stamps
 
     def parts(self, values: Tensor | None = None) -> Parts:
         values = _stand_in(self.size, self.device) if values is None else values
         return Parts(self.layout, self.shape, self.pattern, values)
+
+    def refuse_if_replaced(self, gradients: Any) -> None:
+        """Raise in a backward pass whose gradient would land on the weights of another pattern."""
+        if self.is_replaced:
+            raise RuntimeError("a SparseLinear's pattern changed between its forward and backward")
 
     def fits(self, values: Tensor) -> bool:
         return values.shape == self.size and values.device == self.device

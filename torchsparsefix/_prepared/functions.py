@@ -14,15 +14,15 @@ from torch.overrides import has_torch_function_unary
 
 from .._autograd.dense import with_dense_gradient
 from .._autograd.tensors import unwrap, wrap
-from .._dispatch.arguments import Arguments, Options
+from .._dispatch.arguments import Arguments, Options, tensors_in
 from .._dispatch.gate import Entry, Gate
 from .._dispatch.mode import operator_of, sparse_mode
 from .._dispatch.record import OPERATORS
 from .._layouts.parts import Parts, Unsupported
 from .._operators.reductions.segments import reduced_dims
-from .._torch.state import is_in_forward_mode, is_symbolic, is_tracing
+from .._torch.state import is_in_forward_mode, is_symbolic, is_tracing, is_tracked
 from .._torch.subclass import map_instances, without_torch_function
-from .._torch.tracing import may_break_graph, returns_tensors
+from .._torch.tracing import aten_name, may_break_graph, returns_tensors
 from . import writes
 from .matrix import (
     Prepared,
@@ -81,7 +81,7 @@ def _converted(func: Any, args: Arguments, options: Options) -> Any:
 
 
 def _to_layout(func: Any, args: Arguments, options: Options) -> Any:
-    """Serve `to_sparse` and its kin. Their own gradient would keep all of a dense one."""
+    """Serve `to_sparse` and its kin, and keep only the stored entries of a dense gradient."""
     result = _converted(func, args, options)
     return wrap(unwrap(result)) if result.requires_grad else result
 
@@ -184,7 +184,6 @@ def _named_routes() -> dict[Any, Route]:
     for names, route in (
         (_OF_VALUES, on_values),
         ("t", transpose),
-        (_CONVERSIONS, _to_layout),
         ("zeros_like empty_like", _like),
         ("values _values", _values),
         ("sum", _sum),
@@ -209,6 +208,20 @@ def _record(func: Any, name: str) -> str | None:
     return operator_of(func) or next(namesakes, None)
 
 
+def _overload_route(overload: Any) -> Route:
+    """Route an ATen overload, as an exported graph calls it, past PyTorch's dense gradient."""
+    name = aten_name(overload)
+    usable = (x for x in OPERATORS.values() if x.function and not (x.creates or x.view))
+    record = next((x.name for x in usable if name in x.aten), None)
+
+    def route(func: Any, args: Arguments, options: Options) -> Any:
+        if record and not is_symbolic() and any(map(is_tracked, tensors_in(args))):
+            return by_record(record, func, args, options)
+        return func(*args, **options)
+
+    return route
+
+
 @functools.lru_cache(maxsize=4096)
 def _route(func: Any) -> Route:
     if route := _named_routes().get(func):
@@ -216,8 +229,10 @@ def _route(func: Any) -> Route:
     name = getattr(func, "__name__", "")
     if str(func).startswith("sparsefix."):
         return functools.partial(_by_schema, name.partition(".")[0])
+    if name.lstrip("_").partition(".")[0] in _CONVERSIONS.split():
+        return _to_layout
     if name in _OF_THE_WRAPPER or "." in name:
-        return _itself
+        return _overload_route(func) if str(func).startswith("aten.") else _itself
     if name in _AUGMENTED or name == "__setitem__":
         return functools.partial(_in_place, getattr(Tensor, _AUGMENTED.get(name, ""), None))
     if name.endswith("_") and not name.endswith("__") and returns_tensors(name):

@@ -23,8 +23,9 @@ from .._layouts.parts import BSR, CSR, Format, Parts, from_coordinates, is_spars
 from .._primitives import calls
 from .._primitives.facts import VALID
 from .._torch.memory import version_of
-from .._torch.state import hide_from_compiler
+from .._torch.modules import parameter_table
 from .._torch.subclass import map_instances
+from .._torch.tracing import outside_the_graph, unobserved
 from .buffers import Checked
 from .create import owned, prepare
 from .matrix import Prepared, by_rows, moved, outline
@@ -98,19 +99,18 @@ def note(optimizer: Optimizer, layer: Any) -> None:
     _STEPS[optimizer][layer] = layer._checked(), _marks(optimizer.state.get(layer.values, {}))
 
 
-@hide_from_compiler
+@outside_the_graph
 def catch_up(optimizer: Optimizer, *arguments: Any) -> None:
     """Move the optimizer's state to the pattern of each layer that has changed since its step."""
-    if torch.compiler.is_compiling():
-        return
     for layer, (then, marks) in list(_STEPS.get(optimizer, {}).items()):
         values = layer.values
         if not (state := optimizer.state.get(values)) or (now := layer._checked()) is then:
             continue
         is_untouched = [(id(x), n) for x, n in marks] == [(id(x), n) for x, n in _marks(state)]
         if is_untouched and marks and not _is_same(then, now):
-            move = mover(moved(then.parts(), now.device), now.parts())
-            state.update(moved_state(optimizer, values, then.size, move))
+            with unobserved():
+                move = mover(moved(then.parts(), now.device), now.parts())
+                state.update(moved_state(optimizer, values, then.size, move))
         note(optimizer, layer)
 
 
@@ -118,15 +118,24 @@ def _is_same(a: Checked, b: Checked) -> bool:
     return a.size == b.size and a.pattern.to(b.device).has_arrays_of(b.pattern)
 
 
-@hide_from_compiler
+@outside_the_graph
 def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
-    if torch.compiler.is_compiling():
-        return
-    for layer in (reference() for reference in _LAYERS.valuerefs()):
-        values = getattr(layer, "values", None)
+    for layer, values in _living_layers():
         # FSDP leaves a part of the values in a layer, and those fit no pattern.
-        if optimizer.state.get(values) and values.shape[:1] == layer.col_indices.shape:  # type: ignore[union-attr]
+        if optimizer.state.get(values) and values.shape[:1] == layer.col_indices.shape:
             note(optimizer, layer)
+
+
+def _living_layers() -> list[tuple[Any, Any]]:
+    """List each layer with its parameter `values`, or with None if something has removed that."""
+    layers = (reference() for reference in _LAYERS.valuerefs())
+    return [(x, parameter_table(x).get("values")) for x in layers if x is not None]
+
+
+def require_untied(layer: Any) -> None:
+    """Raise if another layer uses the values of `layer`, since its pattern would not follow."""
+    if any(x is not layer and values is layer.values for x, values in _living_layers()):
+        raise RuntimeError("rewire cannot change values that are tied to another layer's")
 
 
 @functools.cache

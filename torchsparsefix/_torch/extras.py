@@ -36,11 +36,16 @@ def replace_data(parameter: Tensor, new: Tensor) -> None:
     While an old graph lives, the node that adds up its gradients expects the old shape. A change of
     dtype discards that node. With the same shape it stays, since DDP's hooks are on it.
     """
+    if parameter.is_inference():  # it has no version counter, so it must stay of that kind
+        with torch.inference_mode():
+            parameter.data = new.clone()
+        return
     parameter.grad = None
     if new.shape != parameter.shape:
         other_dtype = torch.half if new.dtype is torch.float else torch.float
         parameter.data = new.new_empty(0, dtype=other_dtype)
     parameter.data = new
+    torch.autograd.graph.increment_version(parameter)  # a graph that saved it must not use it
 
 
 class ModuleWithIndices(torch.nn.Module):

@@ -16,6 +16,8 @@ _without_modes = find("utils._python_dispatch._disable_current_modes")
 _mode_count = find("_C._len_torch_dispatch_stack")
 _compilation = find("_guards.CompileContext.try_get")
 _schemas = find("_C._jit_get_schemas_for_operator")
+# As `torch.compiler.disable`, but it imports the compiler only when the function is first called.
+outside_the_graph = find("_disable_dynamo")
 is_transformed = find("_C._functorch.is_functorch_wrapped_tensor")
 
 _NOTHING = contextlib.nullcontext()
