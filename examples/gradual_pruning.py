@@ -37,12 +37,16 @@ def prune_dense(layer: nn.Linear, count: int, optimizer: Optimizer) -> None:
     layer.weight.register_hook(lambda grad: grad * mask)
 
 
-def train(model: nn.Sequential, prune: Callable[..., None], x: Tensor, y: Tensor) -> list[float]:
+def linear_layers(model: nn.Module) -> list[nn.Linear | SparseLinear]:
+    return [x for x in model.modules() if isinstance(x, nn.Linear | SparseLinear)]
+
+
+def train(model: nn.Module, prune: Callable[..., None], x: Tensor, y: Tensor) -> list[float]:
     """Returns the loss after each round. All rounds but the first begin by pruning."""
     optimizer, losses = torch.optim.AdamW(model.parameters(), lr=0.01), []
     for turn in range(ROUNDS + 1):
         share = FINAL_SHARE * (1 - (1 - turn / ROUNDS) ** 3)  # fast at first, and then gently
-        for layer in model[::2] if turn else ():
+        for layer in linear_layers(model) if turn else []:
             prune(layer, round((1 - share) * layer.in_features * layer.out_features), optimizer)
         for _ in range(STEPS_PER_ROUND):
             optimizer.zero_grad()
@@ -65,8 +69,8 @@ def main() -> None:
     for turn, (ours, masked) in enumerate(zip(*runs, strict=True)):
         print(f"round {turn:>2}: sparse loss {ours:.6f}, masked dense loss {masked:.6f}")
 
-    kept = sum(layer.values.numel() for layer in sparse[::2])
-    print(f"{kept} of {sum(layer.weight.numel() for layer in dense[::2])} weights are left")
+    kept = sum(x.values.numel() for x in sparse.modules() if isinstance(x, SparseLinear))
+    print(f"{kept} of {sum(x.weight.numel() for x in linear_layers(dense))} weights are left")
     print(f"test accuracy {(sparse(x[1000:]).argmax(1) == y[1000:]).double().mean():.1%}")
     pairs = zip(densify(sparse).parameters(), dense.parameters(), strict=True)
     print(f"The weights differ by at most {max((a - b).abs().max() for a, b in pairs):.1e}.")

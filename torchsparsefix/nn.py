@@ -77,7 +77,7 @@ class SparseLinear(_extras.ModuleWithIndices):
         _rewiring.follow(self)
 
     @property
-    def weight(self) -> _Tensor:
+    def weight(self) -> _matrix.Prepared:
         """The weight as a prepared matrix on `values`, so that a write to it reaches them."""
         shape = self.out_features, self.in_features
         if _torch.compiler.is_compiling() or _buffers.is_traced(self._arrays()):

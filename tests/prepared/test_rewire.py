@@ -7,7 +7,7 @@ import torch
 from torch import nn
 from torch.testing import assert_close
 
-from torchsparsefix import prepare
+from torchsparsefix import optim, prepare
 from torchsparsefix.nn import SparseLinear, densify, sparsify
 
 from .common import A, B, dense_with
@@ -19,6 +19,9 @@ OPTIMIZERS = {
     "AdamW": lambda x: torch.optim.AdamW(x, lr=0.1, amsgrad=True),
     "fused Adam": lambda x: torch.optim.Adam(x, lr=0.1, fused=True),
     "Adagrad": lambda x: torch.optim.Adagrad(x, lr=0.1),
+    "our SGD": lambda x: optim.SGD(x, lr=0.1, momentum=0.9),
+    "our AdamW": lambda x: optim.AdamW(x, lr=0.1),
+    "our Adagrad": lambda x: optim.Adagrad(x, lr=0.1),
     "RMSprop": lambda x: torch.optim.RMSprop(x, centered=True, momentum=0.5, foreach=True),
 }
 

@@ -70,8 +70,9 @@ class Checked:
     """The pattern that a module's buffers held when they were last looked at."""
 
     def __init__(self, parts: Parts, device: torch.device) -> None:
-        self.source: Any = parts.pattern  # on the buffers' device
-        self.pattern: OwnedPattern = self.source.to(device)
+        assert isinstance(parts.pattern, OwnedPattern)
+        self.source = parts.pattern  # on the buffers' device
+        self.pattern = self.source.to(device)
         self.layout, self.shape = parts.layout, parts.shape
         self.size, self.device = parts.values.shape, device
         self.is_replaced = False  # whether the layer's values have gone on to another pattern
@@ -199,5 +200,6 @@ class TracedWeight(Prepared):
     def __new__(cls, pointers: Tensor, indices: Tensor, values: Tensor, shape: Shape) -> Any:
         _require_sizes(pointers, indices, values, shape)
         grid = _grid(values, shape)
-        arrays = _CHECKED_COPIES(pointers.to(values.device), indices.to(values.device), grid)
-        return holding(OwnedPattern(*arrays, grid, COALESCED), tuple(shape), values)
+        device = values.device
+        pointers, indices = _CHECKED_COPIES(pointers.to(device), indices.to(device), grid)
+        return holding(OwnedPattern(pointers, indices, grid, COALESCED), tuple(shape), values)

@@ -78,7 +78,8 @@ def _from_scipy(a: Any) -> Tensor:
         indices = torch.stack([copied(a.row).long(), copied(a.col).long()])
         return new_coo(indices, copied(a.data), a.shape, False)
     used = slice(a.indptr[-1])  # the arrays may have room to spare
-    return new_compressed(*map(copied, (a.indptr, a.indices[used], a.data[used])), a.shape, layout)
+    pointers, indices, values = map(copied, (a.indptr, a.indices[used], a.data[used]))
+    return new_compressed(pointers, indices, values, a.shape, layout)
 
 
 def owned(parts: Parts) -> Parts:
