@@ -48,3 +48,11 @@ def test_a_learnable_compressed_matrix_is_normalised_outside_the_mode():
     for matrix in (a, twin):
         (F.normalize(matrix, dim=1).to_dense() * _factor() * (COUNTS != 0)).sum().backward()
     torch.testing.assert_close(a.grad.to_dense(), twin.grad * (COUNTS != 0))
+
+
+def test_a_view_that_has_lost_its_history_still_scales_without_gradients():
+    base = torch.stack([_factor(), _factor()])
+    view = base.unbind()[0]
+    with torch.no_grad():
+        base.mul_(2)
+        assert torch.equal((COUNTS.to_sparse_csr() * view).to_dense(), COUNTS * view)

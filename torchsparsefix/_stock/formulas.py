@@ -14,7 +14,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._layouts.parts import COO, SPARSE, Shape, Unsupported
+from .._layouts.parts import COO, Shape, Unsupported
 from .._torch.state import ENGINE_METHOD, current_node, node_number
 
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -90,11 +90,11 @@ def note_dense_factor(a: Any, b: Any, **options: Any) -> None:
 
     Autograd refuses a compressed gradient for a dense tensor, but does not show a node's layout.
     """
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and (a.grad_fn or b.grad_fn):
+    if isinstance(a, Tensor) and isinstance(b, Tensor) and torch.is_grad_enabled():
         dense, other = (a, b) if a.layout is torch.strided else (b, a)
-        is_compressed = other.layout in SPARSE and other.layout is not COO
-        if is_compressed and dense.layout is torch.strided and dense.grad_fn:
-            dense.grad_fn.metadata[_PACKAGE, dense.output_nr] = dense.shape
+        node: Any = dense.requires_grad and dense.layout is torch.strided and dense.grad_fn
+        if node and other.layout is not COO:
+            node.metadata[_PACKAGE, dense.output_nr] = dense.shape
 
 
 def layout_for_dense_factor(shape: Shape) -> torch.layout | None:
