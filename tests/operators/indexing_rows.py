@@ -166,6 +166,7 @@ INDEXING_ROWS = {
         torch.permute, ([1, 0],), ([2, 1, 0],), ([2, 0, 1],), ([1, 0, 2],), is_stocks=_always
     ),
     "transpose": moves(torch.transpose, (0, 1), (-1, 0), (1, 2), is_stocks=_always),
+    "t": moves(torch.t, (), shapes=[MATRIX, VECTOR, EMPTY], is_stocks=_always),
     "reversed_dims": moves(lambda a: a.T, (), shapes=[MATRIX, EMPTY], is_stocks=_always),
     "matrix_transpose": moves(lambda a: a.mT, (), shapes=SHAPES[:2], is_stocks=_always),
     "unsqueeze": moves(torch.unsqueeze, (0,), (1,), (-1,), is_stocks=_is_coo),

@@ -70,6 +70,7 @@ CALLS = {
     "sum.dim_IntList": [lambda a, b, x: a.sum(0), lambda a, b, x: a.sum(-1)],
     "_sparse_softmax": [lambda a, b, x: torch.sparse.softmax(a, 1)],
     "_sparse_log_softmax": [lambda a, b, x: torch.sparse.log_softmax(a, -1)],
+    "select.int": [lambda a, b, x: a[1], lambda a, b, x: a[-1]],
     "index.Tensor": [lambda a, b, x: a[IDS[1]]],
     "index_select": [lambda a, b, x: a.index_select(0, IDS[1])],
 }
@@ -80,7 +81,7 @@ ONLY_COMPRESSED = {
     "sum.dim_IntList",
     "index.Tensor",
 }
-ONLY_COMPRESSED |= {"index_select", "_sparse_softmax", "_sparse_log_softmax"}
+ONLY_COMPRESSED |= {"index_select", "select.int", "_sparse_softmax", "_sparse_log_softmax"}
 
 
 def outcome(call, a, b, x):

@@ -17,7 +17,6 @@ NEED_THE_MODE = {
     "atanh": "memory format",
     "maximum": "sparse_mode",
     "minimum with row": "sparse_mode",
-    "normalize of csr": "invalid gradient",
 }
 
 

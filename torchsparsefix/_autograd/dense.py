@@ -1,7 +1,6 @@
 """Where dense tensors meet sparse gradients, and sparse tensors dense ones."""
 
 import threading
-import types
 import warnings
 from typing import Any
 
@@ -47,9 +46,6 @@ _STAND_IN = Rule(_stand_in, lambda ctx, grad: (grad.reshape(ctx.shape),))
 def stand_in(linked: Tensor, data: Tensor) -> Tensor:
     """Return `data`, and send its gradient to `linked`, a dense tensor with as many elements."""
     return record(_STAND_IN, linked, data)  # type: ignore[no-any-return]
-
-
-StandIn = types.SimpleNamespace(apply=stand_in)
 
 
 def with_dense_gradient(result: Tensor) -> Tensor:

@@ -1,4 +1,4 @@
-"""Any layout as a list of coordinates, and the changes of shape that are simple in that form."""
+"""Lists any layout as coordinates, and makes the changes of shape that are simple in that form."""
 
 import math
 from collections.abc import Sequence
@@ -15,7 +15,7 @@ from .parts import BLOCKED, BY_COLUMNS, COO, CSR, TRANSPOSED, Parts, Shape, from
 
 
 def elements(parts: Parts, dense_dim: int | None = None) -> Parts:
-    """Validated COO parts that list every stored element, duplicates too, in the values' order.
+    """Check the indices, and list every stored element as COO, duplicates too, in the same order.
 
     A smaller `dense_dim` lists the elements of dense dimensions as well. A larger one groups
     entries, fills with zeros and sorts.
@@ -65,7 +65,7 @@ def _unfold(parts: Parts, dims: int) -> Parts:
 
 
 def fold(parts: Parts, dims: int) -> Parts:
-    """Makes the last `dims` sparse dimensions of valid COO parts dense. The result is canonical."""
+    """Make the last `dims` sparse dimensions of valid COO parts dense. The result is canonical."""
     coords, sparse_shape = parts.pattern.indices, parts.pattern.shape
     outer = Pattern(None, coords[:-dims], sparse_shape[:-dims], VALID)
     groups = calls.sort(outer)[0]
@@ -77,7 +77,7 @@ def fold(parts: Parts, dims: int) -> Parts:
 
 
 def broadcast_shapes(a: Shape, b: Shape) -> Shape:
-    if a == b:
+    if len(a) == len(b) and a == b:  # lengths first, so that a symbolic size gets no guard
         return tuple(a)
     dims = max(len(a), len(b))
     pairs = list(zip(with_dims(a, dims), with_dims(b, dims), strict=True))
@@ -95,7 +95,7 @@ def with_dims(shape: Shape, dims: int) -> tuple[int, ...]:
 
 
 def broadcast(parts: Parts, shape: Shape) -> Parts:
-    """The same parts if they have this shape; otherwise COO parts with entries repeated."""
+    """Repeat the entries to fill `shape`, in COO parts. Parts of that shape come back unchanged."""
     if parts.shape == shape:
         return parts
     parts = elements(parts)
@@ -113,7 +113,7 @@ def broadcast(parts: Parts, shape: Shape) -> Parts:
 
 
 def regroup(parts: Parts, groups: Sequence[Sequence[int]]) -> Parts:
-    """COO parts with one dimension for each group of old ones, merged in row-major order.
+    """Merge each group of dimensions into one, in row-major order, and return COO parts.
 
     An empty group is a new dimension of size 1. A dimension in no group must have size 1.
     """
@@ -129,7 +129,7 @@ def regroup(parts: Parts, groups: Sequence[Sequence[int]]) -> Parts:
 
 
 def transposed(parts: Parts) -> Parts:
-    """With the last two dimensions swapped. A compressed layout keeps its arrays."""
+    """Swap the last two dimensions. A compressed layout keeps its arrays."""
     *batch, rows, cols = parts.shape
     if parts.layout is COO and len(parts.pattern.shape) == len(parts.shape) == 2:
         flipped = parts.pattern.indices.flip(0)

@@ -138,12 +138,12 @@ def select(p: Pattern, values: Tensor, axis: int, choice: Choice) -> Entries | N
     return _entries(found, p, shape, values if payload is None else None)
 
 
-def triangle(p: Pattern, values: Tensor, offset: int, *, upper: bool) -> Entries | None:
+def triangle(p: Pattern, values: Tensor, offset: int, *, upper: bool) -> Entries:
     """Keep the entries of a canonical pattern with ``column - row >= offset``, or the others."""
     payload, (height, width) = _payload(values), p.shape
     offset = max(-height, min(offset, width))
     found = _triangle(p.pointers, p.indices, p.shape, payload, offset, upper, p.facts)
-    return _entries(found, p, (height, width), values if payload is None else None)
+    return _entries(found, p, (height, width), values if payload is None else None)  # type: ignore[return-value]
 
 
 def join(

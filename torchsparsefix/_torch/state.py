@@ -1,7 +1,6 @@
 """What this thread's PyTorch is in the middle of: autograd, autocast, modes and the compiler."""
 
 import functools
-import sys
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
 
@@ -29,7 +28,6 @@ _OTHER, _NESTED = (find(f"_C.DispatchKey.Autograd{name}") for name in ("Other", 
 _TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
 is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
-_graph_task = find("_C._current_graph_task_id")
 current_node = find("_C._current_autograd_node")
 find("_C._FunctionBase._sequence_nr")
 _set_strategy, _Strategy, _SKIP = (
@@ -39,11 +37,9 @@ _set_strategy, _Strategy, _SKIP = (
 _accumulation_hooks = find("Tensor._post_accumulate_grad_hooks")
 find("autograd.forward_ad._current_level")
 
-_ENGINE = find("autograd.graph._engine_run_backward").__code__
 # The method by which Python enters the autograd engine.
 ENGINE_METHOD = "run_backward"
 find(f"_C._ImperativeEngine.{ENGINE_METHOD}")
-_RELAYS = ("torchsparsefix.", "torch._compile", "torch._dynamo.")
 
 # Contexts in which calls skip those layers. Autograd's are most of the cost of a small call.
 without_autograd = functools.partial(
@@ -61,34 +57,9 @@ def is_tracked(tensor: Tensor) -> bool:
     return tensor.requires_grad and torch.is_grad_enabled() and not is_below_autograd()
 
 
-def is_in_backward() -> bool:
-    return bool(_graph_task() >= 0)
-
-
 def node_number(node: Any) -> int:
     """Return the number that tells an autograd node from the others of its thread."""
     return int(node._sequence_nr())
-
-
-def running_formula() -> str:
-    """Which of PyTorch's derivative formulas is running: "Sin" for `SinBackward0`, or ""."""
-    node = current_node()
-    if node is None or isinstance(node, torch.autograd.function.BackwardCFunction):
-        return ""
-    return str(node.name()).rpartition("Backward")[0] if _is_called_by_the_engine() else ""
-
-
-def _is_called_by_the_engine() -> bool:
-    """Not by a hook or a checkpoint's function, which run under a node too. A mode may relay it."""
-    frame: Any = sys._getframe(1)
-    callers: list[str] = []
-    while frame is not None and frame.f_code is not _ENGINE:
-        if frame.f_code.co_name == "__torch_dispatch__":
-            callers.clear()
-        elif not (module := frame.f_globals.get("__name__", "")).startswith(_RELAYS):
-            callers.append(module)
-        frame = frame.f_back
-    return not callers
 
 
 def is_in_forward_mode() -> bool:

@@ -51,9 +51,10 @@ def test_a_write_through_a_slice_is_refused(name, form):
 def test_the_mode_refuses_writes_to_views_alone(form):
     a = _sample(form)
     with sparse_mode():
+        leaf = a.tensor.clone().requires_grad_()
         for name in ("rows", "reshape"):
             with pytest.raises(RuntimeError, match=REFUSAL):
-                CALLS[name](a.tensor.clone().requires_grad_()).detach().mul_(2)
+                CALLS[name](leaf).detach().mul_(2)
         assert_equal(a.tensor[ROWS].mul_(2), 2 * a.dense[ROWS])
     assert_equal(a.tensor, a.dense)
 
@@ -62,6 +63,34 @@ def test_a_formula_that_writes_through_a_diagonal_raises():
     vector, x = torch.ones(3).to_sparse(), torch.ones(3, 3, requires_grad=True)
     with pytest.raises(RuntimeError, match=REFUSAL):
         x.diagonal().backward(vector)
+
+
+@pytest.mark.parametrize("form", [COO, CSR], ids=str)
+def test_a_slice_of_a_dead_temporary_trains(form):
+    a = _sample(form)
+    weight = torch.nn.Parameter(a.tensor.clone()[:2])
+    torch.sparse.mm(weight, torch.ones(6, 1)).sum().backward()
+    torch.optim.SGD([weight], lr=0.5).step()
+    assert_equal(weight.detach(), (a.dense - 0.5 * a.stored)[:2])
+
+
+@pytest.mark.parametrize("form", [COO, CSR], ids=str)
+@pytest.mark.parametrize(
+    "write",
+    [
+        lambda a: torch.nn.Parameter(a[:2]).data.mul_(2),
+        lambda a: a[:3][:2].mul_(2),
+        lambda a: torch.pow(a[:2], 2, out=a[:2]),
+        lambda a: torch.mul(a[:2], 2, out=a[:2]),
+        lambda a: torch.sin(a[:2], out=a[:2]),
+        lambda a: a[:2][0].mul_(2),
+    ],
+)
+def test_a_write_that_would_miss_a_live_tensor_is_refused(write, form):
+    a = _sample(form)
+    with pytest.raises(RuntimeError, match=f"{REFUSAL}|pow.Tensor_Scalar_out"):  # CSR has none
+        write(a.tensor)
+    assert_equal(a.tensor, a.dense)
 
 
 def test_a_slice_is_forgotten_with_its_values():
@@ -90,11 +119,15 @@ def test_views_in_inference_mode_of_an_earlier_tensor(form):
                 assert_equal(call(tensor), call(a.dense))
 
 
-@pytest.mark.parametrize("pattern", ["sorted", "repeated"])
 @pytest.mark.parametrize(
-    ("form", "name"),
-    [(COO, x) for x in ("row", "column", "index_select", "T", "mT", "batch", "cat", "stack")]
-    + [(CSR, "row"), (CSR, "transpose")],
+    ("form", "name", "pattern"),
+    [
+        (form, name, pattern)
+        for form, names in ((COO, "row column T mT batch cat stack"), (CSR, "transpose"))
+        for name in names.split()
+        for pattern in ("sorted", "repeated")
+    ]
+    + [(COO, "index_select", "repeated"), (CSR, "row", "sorted"), (CSR, "column", "full")],
     ids=str,
 )
 def test_what_stock_serves_keeps_its_arrays_flag_and_sharing(form, name, pattern):
@@ -140,7 +173,7 @@ def test_keys_mean_the_same_with_and_without_the_patch_in_the_mode(form):
         (lambda a: a.expand(4, 7), RuntimeError, "cannot be expanded"),
         (lambda a: a.flip(0, -2), RuntimeError, "multiple times"),
         (lambda a: F.pad(a, (1, 1), value=1), RuntimeError, r"to_dense\(\)"),
-        (lambda a: torch.cat([a, a[:, 1:]]), RuntimeError, "must match except"),
+        (lambda a: torch.cat([a, a[:, 1:]]), RuntimeError, "except in (the concatenating )?dim"),
         (lambda a: a.index_put_((ROWS,), torch.ones(())), RuntimeError, "sparse_coo_tensor"),
         (sparse_mode()(lambda a: a.reshape(5, -1)), RuntimeError, "invalid for input of size 24"),
         (sparse_mode()(lambda a: torch.einsum("...j->j", a)), RuntimeError, "write it with @"),

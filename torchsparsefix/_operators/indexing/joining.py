@@ -1,32 +1,41 @@
-"""Several tensors as one. The result has the first sparse operand's layout."""
+"""Joins several tensors into one. The result has the first sparse operand's layout."""
 
 import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
-from torch import Tensor
 
 from ..._dispatch.promotion import Array, require_same_device
 from ..._dispatch.record import operator
 from ..._layouts.elements import elements
-from ..._layouts.parts import COO, Format, Parts, Shape, from_coordinates
+from ..._layouts.parts import CSC, Format, Parts, Shape, from_coordinates
+from ..._primitives import rows
 from ..._primitives.facts import VALID
-from ..._torch.state import is_tracked
 from .entries import inserted, listed, replaced, result_of, sparse_dim, wrapped
+from .selection import has_modest_rows
 
 
-def _is_stocks(tensors: Sequence[Tensor], *args: Any, **options: Any) -> bool:
-    """Stock joins COO tensors of one `sparse_dim`, and casts their repeats one by one."""
-    dtype = tensors[0].dtype
-    is_linear = all(x.dtype is dtype for x in tensors) or all(
-        x.dtype.is_floating_point for x in tensors
-    )
-    return (
-        all(x.layout is COO and not is_tracked(x) for x in tensors)
-        and all(x.sparse_dim() == tensors[0].sparse_dim() for x in tensors)
-        and (is_linear or all(x.is_coalesced() for x in tensors))
-    )
+def _joined_by_kernel(tensors: Sequence[Array], along: Sequence[int]) -> Parts | None:
+    """Join matrices of one format and dtype natively. Return None for any other operands."""
+    first = tensors[0]
+    if not isinstance(first, Parts) or max(along) > 1:
+        return None
+    pieces = []
+    for x in tensors:
+        if not (isinstance(x, Parts) and x.layout is first.layout and has_modest_rows(x)):
+            return None
+        if x.dtype is not first.dtype or x.pattern.indices.dtype is not first.pattern.indices.dtype:
+            return None
+        pieces.append(x)
+    pieces = [x.canonical() for x in pieces]
+    row = int(first.layout is CSC)
+    patterns, values = [x.pattern for x in pieces], [x.values for x in pieces]
+    found = rows.join(patterns, values, down=row in along, across=1 - row in along)
+    if found is None:
+        return None
+    sizes = found[0].shape[::-1] if row else found[0].shape
+    return Parts(first.layout, (*sizes, *first.shape[2:]), *found)
 
 
 def _format(tensors: Sequence[Array]) -> Format:
@@ -36,7 +45,7 @@ def _format(tensors: Sequence[Array]) -> Format:
 
 
 def _alike(tensors: Sequence[Array], through: int, dtypes: Sequence[Array] = ()) -> list[Parts]:
-    """COO parts of one dtype, with as many dense dimensions, none of them up to `through`."""
+    """List the tensors as COO parts of one dtype and `dense_dim`, sparse up to `through`."""
     dtype = functools.reduce(torch.promote_types, (x.dtype for x in (*tensors, *dtypes)))
     for other in tensors:
         require_same_device(tensors[0], other)
@@ -46,7 +55,7 @@ def _alike(tensors: Sequence[Array], through: int, dtypes: Sequence[Array] = ())
 
 
 def _placed(pieces: Sequence[Parts], along: Sequence[int]) -> Parts:
-    """The pieces, each starting where the one before it ends in the dimensions `along`."""
+    """Start each piece where the one before it ends in the dimensions `along`."""
     coords = torch.cat([x.pattern.indices for x in pieces], 1)
     sizes: Shape = pieces[0].pattern.shape
     for dim in along:
@@ -58,9 +67,9 @@ def _placed(pieces: Sequence[Parts], along: Sequence[int]) -> Parts:
     return from_coordinates(coords, torch.cat([x.values for x in pieces]), sizes, VALID)
 
 
-@operator("cat", aten=["cat"], mode=["cat", "concat"], stock_first=_is_stocks, title="`cat`")
+@operator("cat", aten=["cat"], mode=["cat", "concat"], title="`cat`")
 def cat(tensors: Sequence[Array], dim: int = 0) -> Parts:
-    """Every element of a dense operand is stored. As in PyTorch, empty vectors are skipped."""
+    """Concatenate. Every element of a dense operand is stored, and empty vectors are skipped."""
     kept = [x for x in tensors if x.shape != (0,)] or list(tensors)
     first = kept[0].shape
     dim = wrapped(dim, len(first))
@@ -72,15 +81,17 @@ def cat(tensors: Sequence[Array], dim: int = 0) -> Parts:
                 f"Sizes of tensors must match except in dimension {dim}, "
                 f"but got {list(first)} and {list(x.shape)}"
             )
+    if joined := _joined_by_kernel(tensors, [dim]):
+        return joined
     like = _format(tensors)
     pieces = _alike(kept, dim, tensors)
     is_kept = pieces[0].dense_dim == like.dense_dim
     return result_of(_placed(pieces, [dim]), tensors, like if is_kept else None)
 
 
-@operator("stack", aten=["stack"], mode=["stack"], stock_first=_is_stocks, title="`stack`")
+@operator("stack", aten=["stack"], mode=["stack"], title="`stack`")
 def stack(tensors: Sequence[Array], dim: int = 0) -> Parts:
-    """A new batch dimension keeps a compressed layout. Any other makes it COO."""
+    """Join along a new dimension. A batch one keeps a compressed layout; any other makes it COO."""
     first = tensors[0].shape
     dim = wrapped(dim, len(first) + 1)
     for position, x in enumerate(tensors):
@@ -98,6 +109,8 @@ def stack(tensors: Sequence[Array], dim: int = 0) -> Parts:
 @operator("block_diag", aten=["block_diag"], mode=["block_diag"], title="`block_diag`")
 def block_diag(*given: Any) -> Parts:
     tensors = given[0] if isinstance(given[0], Sequence) else given
+    if all(x.dim() == 2 for x in tensors) and (joined := _joined_by_kernel(tensors, [0, 1])):
+        return joined
     blocks = []
     for position, x in enumerate(tensors):
         if x.dim() > 2:

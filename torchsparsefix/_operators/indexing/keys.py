@@ -1,4 +1,4 @@
-"""Index tensors and masks, and the whole of ``a[key]`` for `sparse_mode()`."""
+"""Indexing by tensors and masks, and every form of ``a[key]`` for `sparse_mode()`."""
 
 import operator as builtin
 from collections.abc import Sequence
@@ -13,24 +13,20 @@ from ..._dispatch.record import operator
 from ..._layouts.dense import densify
 from ..._layouts.parts import CSR, Parts, Shape, Unsupported
 from ..._layouts.tensors import take_apart
-from ..._primitives import calls, fast_paths
-from ..._primitives.facts import VALID
+from ..._primitives import fast_paths
 from ..._primitives.indexing import ravel
-from ..._primitives.pattern import Pattern
-from ..._torch.state import is_in_backward
-from .. import short_paths
+from ..._stock import formulas
 from .entries import (
-    is_constant,
-    is_constant_coo,
+    filtered,
     listed,
     permuted,
     relabelled,
     reshaped,
     result_of,
     sparse_dim,
-    take,
     wrapped,
 )
+from .selection import elements_at, take, take_by_kernel, take_entries
 from .shape import unsqueeze
 from .slicing import alias, select, slice_
 
@@ -41,14 +37,16 @@ _MASKS, _INTEGERS = (torch.bool, torch.uint8), (torch.int32, torch.int64)
 def nonzero(input: Parts, *, as_tuple: bool = False) -> Any:
     a = listed(input, input.dim() - 1)
     a = a.with_values(a.values.detach()).canonical()
-    found = a.pattern.indices.t()[a.values != 0].contiguous()
-    if as_tuple:
-        return found.unbind(1) if a.shape else (found.new_zeros(found.shape[0]),)
-    return found
+    if a.values.count_nonzero() < a.count:
+        a = filtered(a, a.values != 0)
+    coords = a.pattern.indices
+    if not a.shape:
+        return (coords.new_zeros(a.count),) if as_tuple else coords.new_zeros(a.count, 0)
+    return coords.clone().unbind() if as_tuple else torch.stack(coords.unbind(), 1)
 
 
 def _in_bounds(index: Tensor, size: int, dim: int) -> Tensor:
-    """As int64, with negative indices counted from the end."""
+    """Check an index, and return it as int64 with negative numbers counted from the end."""
     index = index.long()
     low, high = torch.stack(index.aminmax()).tolist() if index.numel() else (0, -1)
     if high >= size or low < -size:
@@ -109,7 +107,7 @@ def _as_key(lookup: _Lookup) -> tuple[Any, ...]:
 
 
 def _scattered(zeros: Parts, lookup: _Lookup, grad: Array) -> Parts:
-    """The adjoint of a lookup, given the empty tensor that PyTorch's formula has made for it."""
+    """Put a lookup's gradient where it was read from, in a tensor shaped like `zeros`."""
     a = grad if isinstance(grad, Parts) else take_apart(grad.to_sparse())
     a = listed(a, a.dim() - 1)
     end = lookup.start + len(lookup.shape)
@@ -131,7 +129,8 @@ def _refuse_assignment(*args: Any) -> NoReturn:
 def _index_gradient(
     zeros: Array, indices: Sequence[Array | None], grad: Array, accumulate: bool = False
 ) -> Array:
-    if not (accumulate and is_in_backward()) or (isinstance(zeros, Parts) and zeros.count):
+    """Serve the `index_put` of PyTorch's formula, which adds the gradient into zeros."""
+    if not accumulate or (isinstance(zeros, Parts) and zeros.count):
         _refuse_assignment()
     lookup = _lookup(zeros, indices)
     if isinstance(zeros, Parts):
@@ -141,46 +140,62 @@ def _index_gradient(
     return torch.ops.aten.index_put(zeros, key, dense, True)  # type: ignore[no-any-return]
 
 
-def _elements_at(a: Parts, lookup: _Lookup) -> Tensor:
-    a = (a if a.layout is CSR and not a.batch else listed(a)).canonical()
-    query = Pattern(None, torch.stack(lookup.indices), a.pattern.shape, VALID)
-    found = calls.sample(a.pattern, a.values, query=query)
-    return found.reshape((*lookup.shape, *a.values.shape[1:]))
+def _only_index(indices: Sequence[Array | None]) -> Tensor | None:
+    """Return the index of ``a[index]`` or ``a[:, index]``, if the row kernels can read it."""
+    index = indices[-1] if len(indices) == 1 or (len(indices) == 2 and indices[0] is None) else None
+    is_vector = isinstance(index, Tensor) and index.dim() == 1 and index.layout is torch.strided
+    return (
+        index if is_vector and index.is_cpu and index.dtype in (torch.int64, torch.bool) else None
+    )  # type: ignore[union-attr,return-value]
+
+
+def _take_rows(a: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
+    index = _only_index(indices)
+    return None if index is None else fast_paths.take(a, len(indices) - 1, index)
 
 
 @operator(
     "index",
     aten=["index.Tensor"],
-    short={"index.Tensor": short_paths.index},
-    gradient={"index_put": _index_gradient, "_index_put_impl_": _refuse_assignment},
+    short={"index.Tensor": _take_rows},
+    gradient={
+        "index_put": formulas.only_in(formulas.INDEXING, _index_gradient),
+        "_index_put_impl_": _refuse_assignment,
+    },
     title="`a[rows]`, `a[mask]`, `a[rows, cols]`",
 )
 def index(input: Array, indices: Sequence[Array | None]) -> Array:
+    only = _only_index(indices)
+    if isinstance(input, Parts) and only is not None:
+        taken = take_by_kernel(input, len(indices) - 1, only)  # which checks the index too
+        if taken is not None:
+            return taken
     lookup = _lookup(input, indices)
     dims, shape, start = lookup.dims, lookup.shape, lookup.start
     if not isinstance(input, Parts):
         return input[_as_key(lookup)]
     if len(dims) == len(shape) == 1:
-        return result_of(take(input, dims[0], lookup.indices[0]), [input], input.format)
+        return take(input, dims[0], lookup.indices[0])
     a = listed(input, dims[-1]) if dims[-1] >= sparse_dim(input) else input
     if len(dims) == sparse_dim(a) > 1:
-        return _elements_at(a, lookup)
+        found = elements_at(a, lookup.indices)
+        return found.reshape((*shape, *found.shape[1:]))
     others = [dim for dim in range(a.dim()) if dim not in dims]
     before, after = ([a.shape[dim] for dim in side] for side in (others[:start], others[start:]))
     sizes = [a.shape[dim] for dim in dims]
     if len(dims) > 1:  # they become one dimension
         a = permuted(a, [*others[:start], *dims, *others[start:]])
         a = reshaped(a, (*before, torch.Size(sizes).numel(), *after))
-    a = take(a, start, ravel(lookup.indices, sizes))
+    a = take_entries(a, start, ravel(lookup.indices, sizes))
     return result_of(reshaped(a, (*before, *shape, *after)), [input], None)
 
 
 def _index_select_gradient(
     zeros: Array, dim: int, index: Tensor, grad: Array, *, alpha: Any = 1
 ) -> Parts:
-    """PyTorch's formula adds into an empty tensor in place."""
+    """Serve the `index_add_` of PyTorch's formula, which adds the gradient into zeros."""
     is_empty = isinstance(zeros, Parts) and zeros.shape and not zeros.count
-    if not (is_empty and alpha == 1 and is_in_backward()):
+    if not (is_empty and alpha == 1):
         _refuse_assignment()
     assert isinstance(zeros, Parts) and zeros.source is not None
     lookup = _lookup(zeros, [*[None] * wrapped(dim, zeros.dim()), index.flatten()])
@@ -195,23 +210,23 @@ def _index_select_gradient(
     aten=["index_select"],
     short={"index_select": fast_paths.take},
     mode=["index_select"],
-    gradient={"index_add_": _index_select_gradient},
-    stock_first=is_constant_coo,
+    gradient={"index_add_": formulas.only_in(formulas.INDEXING, _index_select_gradient)},
     title="`index_select`",
 )
 def index_select(input: Parts, dim: int, index: Tensor) -> Parts:
-    """As stock's kernel for COO does, it takes negative indices too."""
+    """Select slices. Negative indices count from the end, as in stock's kernel for COO."""
     if not (isinstance(input, Parts) and isinstance(index, Tensor) and input.shape):
         raise Unsupported
     if index.dim() > 1 or index.dtype not in _INTEGERS:
         raise IndexError("index_select(): index must be a vector of int64 or int32")
     dim = wrapped(dim, input.dim())
-    index = _in_bounds(index.flatten(), input.shape[dim], dim).to(input.device)
-    return result_of(take(input, dim, index), [input], input.format)
+    if _only_index([index]) is not None and (taken := take_by_kernel(input, dim, index)):
+        return taken
+    return take(input, dim, _in_bounds(index.flatten(), input.shape[dim], dim).to(input.device))
 
 
 def _item(item: Any) -> Any:
-    """One part of a key, as None, ``...``, a slice, an integer or a tensor."""
+    """Return one part of a key as None, ``...``, a slice, an integer or a tensor."""
     if item is None or item is ... or isinstance(item, slice | Parts):
         return item
     if isinstance(item, bool):
@@ -227,7 +242,7 @@ def _item(item: Any) -> Any:
 
 
 def _items(key: Any) -> list[Any]:
-    """As in PyTorch, a list that holds more than numbers stands for a tuple."""
+    """Split a key into its parts. As in PyTorch, a list that holds more than numbers is a tuple."""
     nested = Array | Sequence | slice | type(...) | None
     is_several = isinstance(key, list) and len(key) < 32 and any(isinstance(x, nested) for x in key)
     return [_item(x) for x in (key if is_several or isinstance(key, tuple) else [key])]
@@ -243,9 +258,9 @@ def _is_basic(input: Tensor, key: Any) -> bool:
     return not any(isinstance(item, Tensor) for item in _items(key))
 
 
-@operator("getitem", mode=["__getitem__"], stock_first=is_constant, view=_is_basic)
+@operator("getitem", mode=["__getitem__"], view=_is_basic)
 def getitem(input: Array, key: Any) -> Array:
-    """Applies integers, slices and None in turn, and then all index tensors at once."""
+    """Apply integers, slices and None in turn, and then all index tensors at once."""
     items = _items(key)
     spare = input.dim() - sum(map(_width, items))
     if spare < 0:

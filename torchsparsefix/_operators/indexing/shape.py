@@ -8,17 +8,18 @@ import torch
 from torch import Tensor
 
 from ..._dispatch.promotion import Number, always
-from ..._dispatch.record import operator
+from ..._dispatch.record import COO_KEYS, operator
 from ..._layouts.dense import densify
 from ..._layouts.elements import broadcast
 from ..._layouts.parts import BLOCKED, COO, TRANSPOSED, Parts, Unsupported
-from ..._torch.state import running_formula
+from ..._primitives.rows import is_modest
+from ..._stock import formulas
+from ..._stock.indexing import integers
 from ..elementwise.pointwise import is_vector
 from ..reductions.segments import require_modest_gradient
 from .entries import (
     filtered,
     inserted,
-    is_constant_coo,
     listed,
     permuted,
     relabelled,
@@ -27,13 +28,8 @@ from .entries import (
     sparse_dim,
     wrapped,
 )
+from .selection import has_rows, take
 from .slicing import without_dim
-
-
-def _integers(given: Sequence[Any], named: Any = None) -> list[int]:
-    """From ``f(2, 3)``, ``f((2, 3))`` or ``f(name=(2, 3))``."""
-    given = given if named is None else [named]
-    return [int(x) for x in (given[0] if given and isinstance(given[0], Sequence) else given)]
 
 
 def _distinct(dims: Sequence[int], count: int) -> list[int]:
@@ -47,35 +43,29 @@ def _distinct(dims: Sequence[int], count: int) -> list[int]:
     "permute",
     aten=["permute"],
     mode=["permute"],
-    stock_first=is_constant_coo,
     view=always,
     title="`permute`, `.T`",
 )
 def permute(input: Parts, *order: Any, dims: Sequence[int] | None = None) -> Parts:
-    """A swap of a compressed tensor's rows and columns shares its arrays, as `transpose` does."""
-    dims = _distinct(_integers(order, dims), input.dim())
+    """Reorder the dimensions. A swap of compressed rows and columns shares the operand's arrays."""
+    dims = _distinct(integers(order, dims), input.dim())
     if len(dims) != input.dim():
         raise RuntimeError(f"permute(): {dims} is no order of {input.dim()} dimensions")
-    rows, like = sparse_dim(input) - 2, None
-    if input.layout is not COO and dims[rows : rows + 2] == [rows, rows + 1]:
+    row, like = sparse_dim(input) - 2, None
+    if input.layout is not COO and dims[row : row + 2] == [row, row + 1]:
         like = input.format
-    elif input.layout is not COO and dims[rows : rows + 2] == [rows + 1, rows]:
+    elif input.layout is not COO and dims[row : row + 2] == [row + 1, row]:
         like = input.format._replace(layout=TRANSPOSED[input.layout], block=input.block[::-1])
-        if dims == [*range(rows), rows + 1, rows]:
+        if dims == [*range(row), row + 1, row]:
             return _transposed(input, tuple(input.shape[dim] for dim in dims))
     a = permuted(input, dims)
     return result_of(a, [input], like if a.dense_dim == input.dense_dim else None)
 
 
-def _is_plain(a: Parts) -> bool:
-    """Whether these are the parts of a compressed tensor that stock can transpose."""
-    return type(a.source) in (Tensor, torch.nn.Parameter) and not a.dense_dim
-
-
 def _transposed(a: Parts, shape: tuple[int, ...]) -> Parts:
     values = a.values.transpose(1, 2) if a.layout in BLOCKED else a.values
     result = Parts(TRANSPOSED[a.layout], shape, a.pattern, values)
-    if a.source is not None and _is_plain(a):
+    if a.source is not None and type(a.source) in (Tensor, torch.nn.Parameter):  # a true view
         result.source = a.source.transpose(sparse_dim(a) - 2, sparse_dim(a) - 1)
     return result
 
@@ -84,27 +74,31 @@ def _transposed(a: Parts, shape: tuple[int, ...]) -> Parts:
     "transpose",
     aten=["transpose.int"],
     mode=["transpose"],
-    stock_first=always,
     view=always,
     title="`transpose`, `t`, `.mT`",
 )
 def transpose(input: Parts, dim0: int, dim1: int) -> Parts:
     dims = list(range(input.dim()))
     first, second = wrapped(dim0, input.dim()), wrapped(dim1, input.dim())
-    is_matrix_swap = {first, second} == {sparse_dim(input) - 2, sparse_dim(input) - 1}
-    if is_matrix_swap and input.layout is not COO and _is_plain(input):
-        raise Unsupported  # `permute` would ask stock again
     if dims:
         dims[first], dims[second] = second, first
     return permute(input, dims)
 
 
-@operator("reversed_dims", mode=["T"], stock_first=always, view=always)
+@operator("t", aten=["t"], keys=COO_KEYS, mode=["t"], view=always)
+def t(input: Parts) -> Parts:
+    """Transpose a matrix with dense dimensions, which stock refuses."""
+    if input.dim() > 2:
+        raise Unsupported
+    return transpose(input, 0, -1)
+
+
+@operator("reversed_dims", mode=["T"], view=always)
 def reversed_dims(input: Parts) -> Parts:
     return permute(input, range(input.dim())[::-1])
 
 
-@operator("matrix_transpose", mode=["mT"], stock_first=always, view=always)
+@operator("matrix_transpose", mode=["mT"], view=always)
 def matrix_transpose(input: Parts) -> Parts:
     if input.dim() < 2:
         raise Unsupported
@@ -115,12 +109,11 @@ def matrix_transpose(input: Parts) -> Parts:
     "unsqueeze",
     aten=["unsqueeze"],
     mode=["unsqueeze"],
-    stock_first=is_constant_coo,
     view=always,
     title="`unsqueeze`",
 )
 def unsqueeze(input: Parts, dim: int) -> Parts:
-    """A new batch or dense dimension keeps a compressed layout. Any other makes it COO."""
+    """Add a dimension. A batch or dense one keeps a compressed layout; any other makes it COO."""
     dim = wrapped(dim, input.dim() + 1)
     if dim > sparse_dim(input):
         shape = (*input.shape[:dim], 1, *input.shape[dim:])
@@ -139,7 +132,7 @@ def unsqueeze(input: Parts, dim: int) -> Parts:
 )
 def squeeze(input: Parts, *dims: Any, dim: int | Sequence[int] | None = None) -> Parts:
     is_given = dims or dim is not None
-    chosen = _distinct(_integers(dims, dim), input.dim()) if is_given else range(input.dim())
+    chosen = _distinct(integers(dims, dim), input.dim()) if is_given else range(input.dim())
     a = input
     for one in sorted(chosen, reverse=True):
         if input.shape[one : one + 1] == (1,):
@@ -147,16 +140,28 @@ def squeeze(input: Parts, *dims: Any, dim: int | Sequence[int] | None = None) ->
     return result_of(a, [input], a.format)
 
 
-@operator("expand", aten=["expand"], mode=["expand"], view=always, title="`expand`")
+def _expand_gradient(input: Parts, size: Sequence[int], implicit: bool = False) -> Parts | Tensor:
+    """Expand the gradient of a sum. A view of a dense vector is smaller than repeated entries."""
+    if not is_vector(input.shape):
+        return expand(input, size)
+    gradient = densify(input).expand(size)
+    require_modest_gradient(gradient)
+    return gradient
+
+
+@operator(
+    "expand",
+    aten=["expand"],
+    mode=["expand"],
+    in_formulas={formulas.SUM: _expand_gradient},
+    view=always,
+    title="`expand`",
+)
 def expand(
     input: Parts, *sizes: Any, size: Sequence[int] | None = None, implicit: bool = False
-) -> Parts | Tensor:
-    """Repeats the entries, so the result takes memory for each copy."""
-    wanted = _integers(sizes, size)
-    if running_formula() == "Sum" and is_vector(input.shape):  # a view of a dense vector is smaller
-        gradient = densify(input).expand(wanted)
-        require_modest_gradient(gradient)
-        return gradient
+) -> Parts:
+    """Repeat the entries. Unlike a dense result, this one takes memory for each copy."""
+    wanted = integers(sizes, size)
     new = len(wanted) - input.dim()
     old = (*[1] * new, *input.shape)
     shape = tuple(old[d] if x == -1 and d >= new >= 0 else x for d, x in enumerate(wanted))
@@ -167,7 +172,11 @@ def expand(
 
 @operator("flip", aten=["flip"], mode=["flip"], title="`flip`")
 def flip(input: Parts, *chosen: Any, dims: Sequence[int] | None = None) -> Parts:
-    dims = _distinct(_integers(chosen, dims), input.dim())
+    dims = _distinct(integers(chosen, dims), input.dim())
+    if dims and input.is_matrix and has_rows(input) and is_modest(max(input.shape), input.pattern):
+        for dim in dims:
+            input = take(input, dim, torch.arange(input.shape[dim] - 1, -1, -1, device="cpu"))
+        return input
     a = listed(input)
     sizes = a.pattern.shape
     coords = [sizes[d] - 1 - x if d in dims else x for d, x in enumerate(a.pattern.indices)]
@@ -181,7 +190,9 @@ def flip(input: Parts, *chosen: Any, dims: Sequence[int] | None = None) -> Parts
 )
 def constant_pad(input: Parts, pad: Sequence[int], value: Number | None = 0) -> Parts:
     if value:
-        raise RuntimeError(f"padding with {value} would store every new element; use to_dense()")
+        raise NotImplementedError(
+            f"padding with {value} would store every new element; use to_dense()"
+        )
     if len(pad) % 2 or len(pad) > 2 * input.dim():
         raise RuntimeError(f"pad needs two numbers for each of at most {input.dim()} dimensions")
     margins = [*pad, *[0] * (2 * input.dim() - len(pad))]
@@ -207,14 +218,16 @@ def pad(
     input: Parts, pad: Sequence[int], mode: str = "constant", value: Number | None = None
 ) -> Parts:
     if mode != "constant":
-        raise RuntimeError(f"a sparse tensor has no {mode} padding; index it, or use to_dense()")
+        raise NotImplementedError(
+            f"a sparse tensor has no {mode} padding; index it, or use to_dense()"
+        )
     return constant_pad(input, pad, value)
 
 
 @operator("reshape", mode=["reshape"], view=always, title="`reshape`, in the mode")
 def reshape(input: Parts, *sizes: Any, shape: Sequence[int] | None = None) -> Parts:
-    """The result is COO, unless the shape stays as it is."""
-    wanted, total = _integers(sizes, shape), math.prod(input.shape)
+    """Reshape in row-major order. The result is COO, unless the shape stays as it is."""
+    wanted, total = integers(sizes, shape), math.prod(input.shape)
     known = math.prod(size for size in wanted if size != -1)
     shape = [total // known if size == -1 and known else size for size in wanted]
     if wanted.count(-1) > 1 or any(size < 0 for size in shape) or math.prod(shape) != total:
@@ -235,7 +248,7 @@ def flatten(input: Parts, start_dim: int = 0, end_dim: int = -1) -> Parts:
 
 @operator("contiguous", mode=["contiguous"], title="`contiguous`, in the mode")
 def contiguous(input: Parts, *, memory_format: Any = torch.contiguous_format) -> Parts:
-    """A sparse tensor has no strides to mend, so it comes back as it is."""
+    """Return the operand, since a sparse tensor has no strides."""
     if memory_format is not torch.contiguous_format:
         raise Unsupported
     return input

@@ -1,31 +1,29 @@
 """Integers and ranges as indices, and the triangles and diagonals of a matrix."""
 
 import itertools
-import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 from torch import Tensor
 
-from ..._autograd.dense import LARGE_GRADIENT_BYTES
 from ..._dispatch.promotion import Array, always
 from ..._dispatch.record import declare, operator
 from ..._layouts.dense import densify
-from ..._layouts.parts import BLOCKED, Parts, Unsupported
+from ..._layouts.parts import BLOCKED, CSC, Parts, Unsupported
+from ..._primitives import calls, fast_paths, rows
+from ..reductions.segments import refuse_huge_gradient
 from .entries import (
     filtered,
     inserted,
-    is_constant,
     listed,
     relabelled,
     replaced,
     result_of,
     sparse_dim,
-    take_range,
     with_coordinate,
     wrapped,
 )
+from .selection import elements_at, has_modest_rows, take, take_by_kernel, take_entries
 
 
 def _dim_of(a: Parts, dim: int, call: str) -> int:
@@ -61,8 +59,7 @@ def slice_(
     input: Parts, dim: int = 0, start: int | None = None, end: int | None = None, step: int = 1
 ) -> Parts:
     dim = _dim_of(input, dim, "slice")
-    chosen = _range(input.shape[dim], start, end, step)
-    return result_of(take_range(input, dim, chosen), [input], input.format)
+    return take(input, dim, _range(input.shape[dim], start, end, step))
 
 
 @operator("alias", aten=["alias"], view=always, title="`a[...]`")
@@ -84,14 +81,14 @@ def narrow(input: Parts, dim: int, start: int | Tensor, length: int) -> Parts:
 
 
 def _select_gradient(grad: Parts, sizes: Sequence[int], dim: int, index: int) -> Parts:
-    """In COO, which PyTorch takes as the gradient of every layout."""
+    """Return the gradient in COO, which PyTorch accepts for an operand of any layout."""
     dim = wrapped(dim, len(sizes))
     a = inserted(listed(grad, dim - 1), dim, index % sizes[dim], sizes[dim])
     return result_of(a, [grad], None)
 
 
 def without_dim(a: Parts, dim: int, operand: Parts) -> Parts:
-    """Drops a dimension of size 1. The result is COO if that was a row or a column."""
+    """Drop a dimension of size 1. The result is COO if that was a row or a column."""
     if dim >= sparse_dim(a):
         values = a.values.squeeze(dim - a.dim())
         a = Parts(a.layout, replaced(a.shape, dim), a.pattern, values)
@@ -105,7 +102,7 @@ def without_dim(a: Parts, dim: int, operand: Parts) -> Parts:
     aten=["select.int"],
     mode=["select"],
     gradient={"select_backward": _select_gradient},
-    stock_first=is_constant,
+    short={"select.int": fast_paths.line},
     view=always,
     title="`a[i]`, `select`",
 )
@@ -117,12 +114,13 @@ def select(input: Parts, dim: int, index: int) -> Array:
             f"select(): index {index} out of range for tensor of size {list(input.shape)} "
             f"at dimension {dim}"
         )
-    index %= size
-    result = without_dim(take_range(input, dim, range(index, index + 1)), dim, input)
+    line = range(index % size, index % size + 1)
+    a = take_by_kernel(input, dim, line) or take_entries(input, dim, line)
+    result = without_dim(a, dim, input)
     return densify(result) if dim == 0 and sparse_dim(input) == 1 else result
 
 
-@operator("unbind", mode=["unbind"], stock_first=is_constant, view=always, title="`unbind`")
+@operator("unbind", mode=["unbind"], view=always, title="`unbind`")
 def unbind(input: Parts, dim: int = 0) -> tuple[Array, ...]:
     size = input.shape[_dim_of(input, dim, "unbind")]
     return tuple(select(input, dim, index) for index in range(size))
@@ -159,39 +157,35 @@ def chunk(input: Parts, chunks: int, dim: int = 0) -> tuple[Parts, ...]:
     return split(input, -(-size // chunks) if size else [0] * chunks, dim)
 
 
-def _declare_triangle(name: str, keeps: Any) -> None:
+def _declare_triangle(name: str, is_upper: bool) -> None:
     def triangle(input: Parts, diagonal: int = 0) -> Parts:
         if not isinstance(input, Parts):
             raise Unsupported
         if input.dim() < 2:
             raise RuntimeError(f"{name}: input tensor must have at least 2 dimensions")
+        cut = diagonal + (not is_upper)  # the first diagonal of the upper side
+        if input.is_matrix and has_modest_rows(input):
+            a, is_flipped = input.canonical(), input.layout is CSC
+            offset, upper = (1 - cut, not is_upper) if is_flipped else (cut, is_upper)
+            return a.with_entries(*rows.triangle(a.pattern, a.values, offset, upper=upper))
         a = listed(input, input.dim() - 1)
-        rows, cols = a.pattern.indices[-2:]
+        row, column = a.pattern.indices[-2:]
+        keeps = torch.ge if is_upper else torch.le
         like = None if input.dense_dim else input.format
-        return result_of(filtered(a, keeps(cols - rows, diagonal)), [input], like)
+        return result_of(filtered(a, keeps(column - row, diagonal)), [input], like)
 
     declare(name, triangle, aten=[name], in_place=[f"{name}_"], mode=[name], title=f"`{name}`")
 
 
-_declare_triangle("triu", torch.ge)
-_declare_triangle("tril", torch.le)
-
-
-def _refuse_huge_gradient(a: Tensor, *args: Any) -> None:
-    """PyTorch's formula for a dense result sees no sparse tensor, so none of our kernels runs."""
-    size = math.prod(a.shape) * a.itemsize
-    if a.requires_grad and torch.is_grad_enabled() and size > LARGE_GRADIENT_BYTES:
-        raise RuntimeError(
-            f"the gradient of this diagonal would be a dense tensor of {size / 2**30:.1f} GiB; "
-            "take it inside `with torchsparsefix.sparse_mode():`, or detach() the matrix"
-        )
+_declare_triangle("triu", True)
+_declare_triangle("tril", False)
 
 
 @operator(
     "diagonal",
     aten=["diagonal"],
     mode=["diagonal"],
-    advice=_refuse_huge_gradient,
+    advice=refuse_huge_gradient,
     view=always,
     title="`diagonal`",
 )
@@ -199,9 +193,12 @@ def diagonal(input: Parts, offset: int = 0, dim1: int = 0, dim2: int = 1) -> Ten
     dim1, dim2 = wrapped(dim1, input.dim()), wrapped(dim2, input.dim())
     if dim1 == dim2:
         raise RuntimeError(f"diagonal dimensions cannot be identical {dim1}, {dim2}")
+    length = max(0, min(input.shape[dim1] + min(offset, 0), input.shape[dim2] - max(offset, 0)))
+    if input.is_matrix and has_modest_rows(input) and calls.is_canonical(input.pattern):
+        starts = (max(-offset, 0), max(offset, 0))[:: 1 if dim1 == 0 else -1]
+        return elements_at(input, [torch.arange(x, x + length, device="cpu") for x in starts])
     a = listed(input, input.dim() - 1)
     a = filtered(a, a.pattern.indices[dim2] - a.pattern.indices[dim1] == offset)
-    length = max(0, min(a.shape[dim1] + min(offset, 0), a.shape[dim2] - max(offset, 0)))
     others = [dim for dim in range(a.dim()) if dim not in (dim1, dim2)]
     coords = [a.pattern.indices[dim] for dim in (*others, dim1 if offset >= 0 else dim2)]
     return densify(relabelled(a, coords, [*(a.shape[dim] for dim in others), length]))
@@ -211,6 +208,6 @@ declare(
     "diagonal_copy",
     diagonal,
     aten=["diagonal_copy"],
-    advice=_refuse_huge_gradient,
+    advice=refuse_huge_gradient,
     title="`diag` of a matrix",
 )
