@@ -18,11 +18,12 @@ from ..harness.matrices import Matrix, positive
 from ..harness.results import OURS, STOCK
 from ..harness.timing import Case, Contender, patched
 from ..rivals import by_hand
+from ..rivals.attention import CsrAttention, with_heads_joined
 from ..rivals.peers import Peers
 from .operators import INT32, MOST_ATTENDED, REDUCE, WIDTH, both, stock_routes
 
 DENSE, EDGE_LIST, SCATTER, DENSE_MASK = "dense", "edge list", "scatter code", "dense mask"
-KEPT = "kept transpose"
+KEPT, GATHERS = "kept transpose", "gather code"
 HEADS, HEAD_WIDTH = 4, 16
 MOST_DENSE_MASK_NODES = 4096
 WEIGHT = 2048, 768
@@ -104,6 +105,15 @@ def attention_masks(graph: Matrix) -> dict[str, Tensor]:
     return masks
 
 
+def attention_by_hand(graph: Matrix) -> dict[str, Callable[..., Tensor]]:
+    """Return the ways to attend on stock, for operands of (nodes, heads, width)."""
+    return {
+        EDGE_LIST: partial(by_hand.attention, graph),
+        f"{KEPT}, by head": CsrAttention(graph),
+        f"{KEPT}, heads joined": with_heads_joined(graph, HEADS),
+    }
+
+
 def attention_multiply_adds(graph: Matrix) -> int:
     """Two products at the entries forward, and four backward."""
     return 6 * graph.entries * HEADS * HEAD_WIDTH
@@ -129,19 +139,32 @@ def attention(a: Matrix, peers: Peers) -> Case:
         contender = ours(call) if name == OURS else Contender(name, call)
         return replace(contender, read=lambda r: tuple(x.detach()[0].transpose(0, 1) for x in r))
 
-    on_edges = partial(by_hand.attention, graph)
+    rivals = attention_by_hand(graph)
     contenders = [masked(*item) for item in attention_masks(graph).items()]
     return Case(
-        [*contenders, Contender(EDGE_LIST, step(on_edges, by_node))],
-        tuple(x.detach().float() for x in step(on_edges, by_node.double())()),
+        [*contenders, *(Contender(name, step(x, by_node)) for name, x in rivals.items())],
+        tuple(x.detach().float() for x in step(rivals[EDGE_LIST], by_node.double())()),
         [graph.pointers.int(), graph.columns.int(), by_node],
         cancels=True,
         multiply_adds=attention_multiply_adds(graph),
     )
 
 
+def pruned_by_hand(
+    build: Callable[..., Callable[[], Any]], peers: Peers, tokens: int, expected: Tensor
+) -> list[Contender]:
+    """Return the rivals that `build(form)` makes from `by_hand.CsrLinear` layers."""
+    others = peers.enter("pruned", expected, build, tokens)
+    return [Contender(INT32, build(lambda csr: csr)), *others]
+
+
 def linear(
-    device: str, zeros: float, tokens: int, block: int = 1, shape: tuple[int, int] = WEIGHT
+    device: str,
+    peers: Peers,
+    zeros: float,
+    tokens: int,
+    block: int = 1,
+    shape: tuple[int, int] = WEIGHT,
 ) -> Case:
     """A forward pass. Stock is the same call with a plain CSR or BSR weight."""
     grid = shape[0] // block, shape[1] // block
@@ -151,12 +174,17 @@ def linear(
     bias, x = positive(shape[0], device=device), positive(tokens, shape[1], device=device)
     a = Matrix.of_dense(dense)
     plain = a.csr() if block == 1 else a.bsr(block)
+    expected = F.linear(x.double(), dense.double(), bias.double()).float()
+
+    def by_hand_with(form: Callable[[Tensor], Any]) -> Callable[[], Any]:
+        return partial(by_hand.CsrLinear(dense, bias, form).forward, x)
+
     contenders = [
         ours(partial(F.linear, x, prepare(plain), bias)),
         Contender(STOCK, partial(F.linear, x, plain, bias)),
         Contender(DENSE, partial(F.linear, x, dense, bias)),
+        *pruned_by_hand(by_hand_with, peers, tokens, expected),
     ]
-    expected = F.linear(x.double(), dense.double(), bias.double()).float()
     operands = plain.crow_indices().int(), plain.col_indices().int(), plain.values(), x, bias
     return Case(contenders, expected, operands, multiply_adds=a.entries * tokens)
 
@@ -170,6 +198,7 @@ def row_selection(a: Matrix, peers: Peers) -> Case:
     columns, values = a.columns[kept], a.values[kept]
     expected = answers.entries(places[a.rows[kept]] * a.shape[1] + columns, values)
     others = peers.enter("select_rows", expected, a, chosen)
+    others.append(Contender(GATHERS, partial(by_hand.select_rows, csr, chosen)))
     return Case([ours(lambda: csr[chosen]), *others], expected, [chosen, columns, values])
 
 
@@ -177,7 +206,14 @@ def sums(a: Matrix, peers: Peers, dim: int) -> Case:
     csr, targets = a.csr(), a.rows if dim else a.columns
     totals = a.values.new_zeros(a.shape[1 - dim], dtype=torch.float64)
     expected = totals.index_add_(0, targets, a.values.double()).float()
-    contenders = [ours(lambda: csr.sum(dim)), *peers.enter("sum", expected, a, dim)]
+    contenders = [
+        ours(lambda: csr.sum(dim)),
+        Contender(SCATTER, lambda: torch.zeros_like(expected).scatter_add_(0, targets, a.values)),
+        *peers.enter("sum", expected, a, dim),
+    ]
+    if dim:
+        ones = a.values.new_ones(a.shape[1])
+        contenders.append(Contender(INT32, partial(torch.mv, a.csr(torch.int32), ones)))
     return Case(contenders, expected, [a.pointers if dim else a.columns, a.values])
 
 

@@ -111,7 +111,7 @@ def attention_step(a: Matrix, peers: Peers) -> Case:
     graph, model = a.graph(MOST_ATTENDED).with_loops(), _GraphTransformer()
     training = _Training(model, graph)
     routes = {name: partial(_masked, mask) for name, mask in jobs.attention_masks(graph).items()}
-    routes[EDGE_LIST] = partial(by_hand.attention, graph)
+    routes |= jobs.attention_by_hand(graph)
     calls = {name: partial(training.step, attend) for name, attend in routes.items()}
     contenders = [jobs.ours(calls.pop(OURS)), *(Contender(*item) for item in calls.items())]
     work = len(model.layers) * jobs.attention_multiply_adds(graph)
@@ -138,7 +138,7 @@ class _EncoderLayer(nn.Module):
 
 
 def transformer_inference(
-    device: str, tokens: int, layers: int = LAYERS, width: int = MODEL_WIDTH
+    device: str, peers: Peers, tokens: int, layers: int = LAYERS, width: int = MODEL_WIDTH
 ) -> Case:
     dense = nn.Sequential(*(_EncoderLayer(width) for _ in range(layers)))
     dense.to(device).requires_grad_(False).eval()
@@ -146,21 +146,26 @@ def transformer_inference(
     for weight in (layer.weight for layer in linears.values()):
         # The weights are uniform, so this prunes by magnitude without a sort.
         weight *= weight.abs() > ZEROS * weight.shape[1] ** -0.5
-    sparse, stock = sparsify(copy.deepcopy(dense), threshold=ZEROS / 2), copy.deepcopy(dense)
-    twins = {name: by_hand.CsrLinear(layer) for name, layer in linears.items()}
-    for name, twin in twins.items():
-        stock.set_submodule(name, twin)
-
+    sparse = sparsify(copy.deepcopy(dense), threshold=ZEROS / 2)
     length = min(tokens, _LONGEST_SEQUENCE)
     x = torch.randn(tokens // length, length, width, device=device)
+    expected = dense(x)
+
+    def by_hand_with(form: Callable[[Tensor], Any]) -> Callable[[], Any]:
+        model = copy.deepcopy(dense)
+        for name, layer in linears.items():
+            twin = by_hand.CsrLinear(layer.weight, layer.bias, form, name.endswith(".up"))
+            model.set_submodule(name, twin)
+        return partial(model, x)
+
     contenders = [
         jobs.ours(partial(sparse, x)),
         Contender(DENSE, partial(dense, x)),
-        Contender(INT32, partial(stock, x)),
+        *jobs.pruned_by_hand(by_hand_with, peers, tokens, expected),
     ]
-    weights = [twin.weight for twin in twins.values()]
+    weights = [Matrix.of_dense(layer.weight).csr(torch.int32) for layer in linears.values()]
     per_token = sum(len(weight.values()) for weight in weights) + 2 * layers * length * width
-    return Case(contenders, dense(x), [*weights, x], cancels=True, multiply_adds=tokens * per_token)
+    return Case(contenders, expected, [*weights, x], cancels=True, multiply_adds=tokens * per_token)
 
 
 def _pagerank(walk: Any, rank: Any, dead_ends: Any) -> Any:

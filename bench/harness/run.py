@@ -102,6 +102,9 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
         torch.manual_seed(0)
         return build(options.device)
 
+    def model_with_peers(build: Callable[..., Case], name: str) -> Case:
+        return model(partial(build, peers=options.peers), name)
+
     others = [*rows.ROUTES, *rows.CLIFFS, *rows.PREPARED, *rows.JOBS, rows.SET_UP, *rows.ON_GRAPHS]
     groups: list[tuple[str, list[rows.Row], Callable[..., Case]]] = [
         (name, rows.OPERATIONS + ([*rows.DENSE, rows.HOST] if name == TINY else others), operation)
@@ -115,8 +118,8 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     groups += [(name, [rows.TRAINING], training) for name in graphs or ["generated"]]
     groups += [
         (prepared.LAYER, [rows.PRUNED], model),
-        ("x".join(map(str, jobs.WEIGHT)), rows.LAYERS, model),
-        (whole.TRANSFORMER, [rows.TRANSFORMER], model),
+        ("x".join(map(str, jobs.WEIGHT)), rows.LAYERS, model_with_peers),
+        (whole.TRANSFORMER, [rows.TRANSFORMER], model_with_peers),
     ]
     for threads in options.threads:
         for name, group, make in groups:

@@ -1,10 +1,12 @@
 """What a careful user writes on stock PyTorch, where its sparse calls are missing or slow."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from ..harness.matrices import Matrix
@@ -43,20 +45,44 @@ class KeptTranspose:
 
 
 class CsrLinear(nn.Module):
-    """A pruned layer for inference, with its weight as CSR with int32 indices."""
+    """A pruned layer for inference. `form` turns its CSR weight into what multiplies.
 
-    def __init__(self, dense: nn.Linear) -> None:
+    The kernels want a token in each column. A layer that `feeds_a_layer` leaves its output so,
+    which saves a transposition here and one in the next layer.
+    """
+
+    def __init__(
+        self,
+        weight: Tensor,
+        bias: Tensor,
+        form: Callable[[Tensor], Any] = lambda csr: csr,
+        feeds_a_layer: bool = False,
+    ) -> None:
         super().__init__()
-        self.weight = Matrix.of_dense(dense.weight.detach()).csr(torch.int32)
-        self.bias = dense.bias.detach()
+        self.weight, self.bias = form(Matrix.of_dense(weight).csr(torch.int32)), bias
+        self.feeds_a_layer = feeds_a_layer
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor) -> Any:
         tokens = x.flatten(0, -2)
         if len(tokens) == 1:
-            out = torch.addmv(self.bias, self.weight, tokens[0])
+            out = self.weight @ tokens[0]
         else:
-            out = (self.weight @ tokens.T.contiguous()).T.contiguous().add_(self.bias)
-        return out.view(*x.shape[:-1], -1)
+            out = (self.weight @ tokens.T.contiguous()).T
+            out = out if self.feeds_a_layer else out.contiguous()
+        return out.add_(self.bias).view(*x.shape[:-1], -1)
+
+
+def select_rows(csr: Tensor, chosen: Tensor) -> Tensor:
+    """Gather rows of a CSR matrix from its arrays."""
+    pointers = csr.crow_indices()
+    starts = pointers.index_select(0, chosen)
+    lengths = pointers.index_select(0, chosen + 1) - starts
+    ends = F.pad(lengths.cumsum(0), (1, 0))
+    count = int(ends[-1])
+    sources = (starts - ends[:-1]).repeat_interleave(lengths, output_size=count)
+    sources += torch.arange(count, device=csr.device)
+    arrays = (array.index_select(0, sources) for array in (csr.col_indices(), csr.values()))
+    return torch.sparse_csr_tensor(ends, *arrays, (len(chosen), csr.shape[1]))
 
 
 def _exponentials(scores: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -224,6 +224,9 @@ class Mkl(Peer):
         handles = (mkl.Handle(self.library, m.csr(), widths) for m in (a, a.transposed()))
         return partial(step, KeptTranspose(*handles))
 
+    def pruned(self, build: Callable[[Callable[[Tensor], Any]], Call], tokens: int) -> Call:
+        return build(lambda csr: mkl.Handle(self.library, csr, [tokens]))
+
     def first_product(self, a: Matrix, x: Tensor, width: int) -> Call:
         csr = a.csr()
         return lambda: mkl.Handle(self.library, csr, [width]) @ x
