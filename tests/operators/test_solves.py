@@ -14,7 +14,7 @@ import torchsparsefix
 from torchsparsefix import sparse_mode
 from torchsparsefix._operators.solves import solvers
 
-from ..support.samples import BSR, COO, CSR, PLAIN_FORMS, dense_of
+from ..support.samples import BSR, COO, CSR, PLAIN_FORMS, decode, dense_of
 
 pytestmark = pytest.mark.filterwarnings("ignore:torch.triangular_solve")
 
@@ -51,10 +51,7 @@ def outcome(call, a, b):
     return x, *torch.autograd.grad(x.abs().square().sum(), (a, b))
 
 
-def stored(a):
-    return torch.ones(a.shape).sparse_mask(a.to_sparse() if a.layout is not COO else a).to_dense()
-
-
+@pytest.mark.sampled(20)
 @pytest.mark.parametrize("batch", [(), (2,)], ids=str)
 @pytest.mark.parametrize("form", PLAIN_FORMS, ids=str)
 @pytest.mark.parametrize("name", CALLS)
@@ -65,8 +62,18 @@ def test_the_gradients_are_the_dense_ones(name, form, batch):
         got = outcome(call, a, b)
         is_sparse = got[1].layout is not torch.strided
         assert got[1].layout is a.layout or (call is CALLS[name] and name != "spsolve")
-        want = of_a * stored(a) if is_sparse else of_a
+        want = of_a * decode(a)[1] if is_sparse else of_a
         assert_close([*map(dense_of, got)], [x, want, of_b])
+
+
+@pytest.mark.parametrize("form", PLAIN_FORMS, ids=str)
+@pytest.mark.parametrize("name", ["solve", "upper", "unit"])
+def test_the_right_side_alone_gets_a_gradient(name, form):
+    """PyTorch's formula for `triangular_solve` then asks for zeros in the matrix's layout."""
+    dense, b = system()
+    b.requires_grad_()
+    results = (CALLS[name](a, b).square().sum() for a in (in_form(dense, form), dense))
+    assert_close(*(torch.autograd.grad(x, b) for x in results))
 
 
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
@@ -158,11 +165,16 @@ def test_a_singular_matrix_raises_as_a_dense_one_does(name, rows):
         CALLS[name](torch.tensor(rows).float().to_sparse(), torch.ones(2))
 
 
-@pytest.mark.parametrize("has_mkl", [True, False])
-@pytest.mark.parametrize("name", ["upper", "transposed", "right"])
-def test_a_missing_diagonal_element_gives_no_finite_solution(name, has_mkl, monkeypatch):
-    if not has_mkl:
+@pytest.fixture(params=["our kernel", "MKL", "SciPy"])
+def triangular_solver(request, monkeypatch):
+    if request.param != "our kernel":
+        monkeypatch.setattr(solvers.switches, "are_short_paths_open", False)
+    if request.param == "SciPy":
         monkeypatch.setattr(solvers, "_has_mkl", lambda a: False)
+
+
+@pytest.mark.parametrize("name", ["upper", "transposed", "right"])
+def test_a_missing_diagonal_element_gives_no_finite_solution(name, triangular_solver):
     for row in range(6):
         dense, b = system()
         dense[row, row] = 0
@@ -176,10 +188,11 @@ def test_a_matrix_that_is_not_finite_gives_nan():
 
 
 @pytest.mark.parametrize("name", TRIANGULAR)
-def test_scipy_serves_triangular_systems_where_pytorch_has_no_mkl(name, monkeypatch):
-    monkeypatch.setattr(solvers, "_has_mkl", lambda a: False)
+def test_every_triangular_solver_takes_many_right_sides(name, triangular_solver):
     dense, b = system(torch.complex64)
-    assert_close(CALLS[name](dense.to_sparse_bsr(2), b), CALLS[name](dense, b))
+    b = b.repeat(1, 35) * torch.arange(70) / 70
+    for a in (dense.to_sparse_bsr(2), dense.to_sparse_csc()):
+        assert_close(CALLS[name](a, b.conj()), CALLS[name](dense, b.conj()))
 
 
 @pytest.mark.skipif(not torch.backends.mkl.is_available(), reason="needs MKL")
@@ -199,7 +212,7 @@ def test_what_stock_solves_is_unchanged(form):
     a, out = in_form(dense, form), torch.empty(2, 6, dtype=b.dtype).T
     with torchsparsefix.unpatched():
         want = outcome(CALLS["upper"], a, b)
-    assert_close(outcome(CALLS["upper"], a, b), want, rtol=0, atol=0)
+    assert_close(outcome(CALLS["upper"], a, b), want)
     x, copy = torch.triangular_solve(b, a, out=(out, b.new_empty(0)))
     assert x is out and x.stride() == (1, 6) and copy.numel() == 0
     assert_close(x, want[0])

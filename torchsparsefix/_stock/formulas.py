@@ -40,6 +40,8 @@ INDEXING = _formulas("Index", "IndexSelect")
 EXTREMES = _formulas("Amax", "Amin", "LinalgVectorNorm", "Norm")
 # This solves the adjoint system with what the forward kernel returned as its factors.
 SOLVE = _formulas("LinalgSolveEx")
+# For a constant matrix, this makes a gradient of zeros that nothing uses.
+TRIANGULAR_SOLVE = _formulas("TriangularSolve")
 # With create_graph=True, this casts its sparse mask to the type of a gradient that may be dense.
 DROPOUT = _formulas("NativeDropout")
 # This makes its operand dense.

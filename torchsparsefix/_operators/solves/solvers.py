@@ -1,6 +1,7 @@
-"""Solve one system on the CPU, outside autograd: by MKL if it is triangular, else by SuperLU.
+"""Solve one system on the CPU, outside autograd. The right sides are columns.
 
-The matrix is canonical CSR, or BSR where `has_block_solver` says so. The right sides are columns.
+A general system goes to SciPy's SuperLU. A triangular one takes our kernel; without that, stock's,
+which is MKL's; and without that, SciPy's. The matrix is canonical CSR, or BSR for MKL.
 """
 
 import math
@@ -12,6 +13,8 @@ from torch import Tensor
 
 from ..._layouts.parts import BSR, INT32_MAX, Parts
 from ..._layouts.tensors import put_together
+from ..._primitives import fast_paths
+from ..._primitives.backends import switches
 from ..._torch.library import Stock
 
 _MKL = Stock("aten::triangular_solve.X", "SparseCsrCPU")
@@ -53,11 +56,14 @@ def solve(a: Parts, b: Tensor, system: System, receipt: Tensor) -> Tensor:
         return _by_factors(a, b, system, receipt)
     if not a.count:
         return b.clone() if system.has_unit_diagonal else torch.full_like(b, math.nan)
-    if not _has_mkl(a):
+    is_native = switches.are_short_paths_open and a.layout is not BSR
+    if not (is_native or _has_mkl(a)):
         return _by_substitution(a, b, system)
     p = a.pattern
     a = a.with_entries(p.like(p.pointers.contiguous(), p.indices.contiguous()), a.values)  # type: ignore[union-attr]
     flags = system.upper, system.is_transposed, system.has_unit_diagonal
+    if is_native:
+        return fast_paths.triangular_solve(put_together(a), b, *flags)  # type: ignore[no-any-return]
     return _MKL(b, put_together(a), *flags, X=torch.empty_like(b), M=b.new_empty(0))[0]  # type: ignore[no-any-return]
 
 

@@ -12,13 +12,17 @@ import torch
 from torch import Tensor
 
 from ..._autograd.dense import LARGE_GRADIENT_BYTES
+from ..._dispatch.overrides import OTHERS, Override
 from ..._dispatch.promotion import Array, shared
-from ..._dispatch.record import SPARSE_KEYS, Function, declare
+from ..._dispatch.record import COMPRESSED_KEYS, SPARSE_KEYS, Function, declare
 from ..._layouts.dense import densify
 from ..._layouts.parts import Parts, Unsupported, is_sparse
 from ..._layouts.tensors import put_together
+from ..._primitives import fast_paths
 from ..._primitives.vendor import BLAS_DTYPES
 from ..._stock import formulas
+from ..._torch.library import Stock
+from ..._torch.state import hide_from_compiler, is_symbolic
 from .solvers import System, new_receipt
 from .systems import solve
 
@@ -31,8 +35,8 @@ def _solution(
     title: str, a: Array, b: Array, system: System, left: bool = True, receipt: Tensor | None = None
 ) -> Tensor:
     """Solve ``a @ x = b``, or without `left`, ``x @ a = b``."""
-    if not isinstance(a, Parts):
-        raise Unsupported
+    if not isinstance(a, Parts) or (a.pattern.is_owned and is_symbolic()):
+        raise Unsupported  # the solvers need real memory, which `torch.func` hides
     if min(a.dim(), b.dim()) < 2:
         raise RuntimeError(
             f"{title} needs matrices, but got shapes {tuple(a.shape)} and {tuple(b.shape)}"
@@ -67,6 +71,19 @@ def triangular_solve(
     """As stock does for a sparse matrix, return an empty tensor in place of a copy of it."""
     x = _solution("triangular_solve", A, input, System(upper, unitriangular, transpose))
     return torch.return_types.triangular_solve((x, x.new_empty(0)))  # type: ignore[attr-defined]
+
+
+def _fast_triangular_solve(
+    b: Tensor, a: Tensor, upper: bool = True, transpose: bool = False, unitriangular: bool = False
+) -> Any:
+    x = fast_paths.triangular_solve(a, b, upper, transpose, unitriangular)
+    return x if x is None else (x, x.new_empty(0))
+
+
+def _fast_solve_triangular(
+    a: Tensor, b: Tensor, *, upper: bool, left: bool = True, unitriangular: bool = False
+) -> Any:
+    return fast_paths.triangular_solve(a, b, upper, False, unitriangular) if left else None
 
 
 def solve_triangular(
@@ -106,6 +123,21 @@ def _lu_solve(
     return x.conj().resolve_conj()
 
 
+def _zeros(stock: Stock) -> Function:
+    """Give the formula of `triangular_solve` the zeros that it makes for a constant matrix.
+
+    It asks for a vector in the matrix's layout, which no compressed layout can hold.
+    """
+
+    @hide_from_compiler
+    def zeros(size: list[int], **options: Any) -> Any:
+        if len(size) == 1 and formulas.running() in formulas.TRIANGULAR_SOLVE:
+            return torch.zeros(size, dtype=options["dtype"], device=options["device"])
+        return stock(size, **options)
+
+    return zeros
+
+
 def _warn_of_dense_gradient(*arguments: Any, **options: Any) -> None:
     """Warn if PyTorch's formula will give the matrix a huge gradient."""
     for a in arguments[:2]:
@@ -142,10 +174,12 @@ declare(
     "triangular_solve",
     triangular_solve,
     aten=["triangular_solve"],
+    short={"triangular_solve": _fast_triangular_solve},
     mode=["triangular_solve"],
     title="`triangular_solve`",
     **_PLAIN,
 )
+OTHERS += [Override("aten::zeros", key, _zeros) for key in COMPRESSED_KEYS]
 declare(
     "triangular_solve_out",
     _written(triangular_solve, "X", "M"),
@@ -157,6 +191,7 @@ declare(
     solve_triangular,
     aten=["linalg_solve_triangular"],
     out=["linalg_solve_triangular.out"],
+    short={"linalg_solve_triangular": _fast_solve_triangular},
     mode=["solve_triangular"],
     title="`linalg.solve_triangular`",
     **_PLAIN,
