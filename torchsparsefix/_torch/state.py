@@ -1,5 +1,6 @@
 """What this thread's PyTorch is in the middle of: autograd, autocast, modes and the compiler."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Sequence
 from typing import Any, ParamSpec, TypeVar
@@ -27,6 +28,7 @@ _AUTOGRAD, _VIEWS, _PYTHON, _AUTOCAST_CPU, _AUTOCAST_CUDA = (
 _OTHER, _NESTED = (find(f"_C.DispatchKey.Autograd{name}") for name in ("Other", "NestedTensor"))
 _TRACERS = [find(f"_C._TorchDispatchModeKey.{name}") for name in ("FAKE", "PROXY", "FUNCTIONAL")]
 _mode_count, _mode_of = find("_C._len_torch_dispatch_stack"), find("_C._get_dispatch_mode")
+_without_modes = find("utils._python_dispatch._disable_current_modes")
 is_transforming, _keys_of = find("_C._are_functorch_transforms_active"), find("_C._dispatch_keys")
 current_node = find("_C._current_autograd_node")
 find("_C._FunctionBase._sequence_nr")
@@ -75,6 +77,11 @@ def is_symbolic() -> bool:
     return is_transforming() or (
         _mode_count() > 0 and any(_mode_of(key) is not None for key in _TRACERS)
     )
+
+
+def without_tracers() -> contextlib.AbstractContextManager[Any]:
+    """Return a context in which new tensors hold real data, even while a compiler traces."""
+    return _without_modes() if _mode_count() else contextlib.nullcontext()
 
 
 def is_ordinary(keys: Any, arguments: Sequence[Any]) -> bool:

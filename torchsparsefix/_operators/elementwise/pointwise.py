@@ -3,7 +3,9 @@
 That is all of the result if the function gives 0 wherever no sparse operand stores anything.
 """
 
+import contextlib
 import functools
+import itertools
 import math
 from collections.abc import Callable, Collection, Sequence
 from typing import Any
@@ -21,7 +23,7 @@ from ..._layouts.parts import COO, Parts, Shape, is_inexact
 from ..._layouts.sampling import sample_broadcast, sample_sparse, spread
 from ..._layouts.tensors import with_own_pattern
 from ..._primitives import calls
-from ..._torch.state import is_below_autograd
+from ..._torch.state import is_below_autograd, without_tracers
 
 OnValues = Callable[..., Tensor]
 
@@ -155,8 +157,8 @@ def _moves_zeros(
         (-1, 0),
         *((slot, step) for slot in read if _learns(operands[slot]) for step in (1, -1)),
     ]
-    for changed, step in trials:
-        for fill in range(1 + bool(inert)):
+    with contextlib.nullcontext() if read else without_tracers():
+        for (changed, step), fill in itertools.product(trials, range(1 + bool(inert))):
             given = (stand_in(i, x, fill, step * (i == changed)) for i, x in enumerate(operands))
             if (found := function(*given)).any():
                 return True
@@ -210,7 +212,10 @@ def pointwise(
     a, *others = operands
     if isinstance(a, Parts) and _CONSTANTS.issuperset(map(type, others)):
         shape, full = a.shape, set()
-        if not function(torch.zeros([1] * len(shape), dtype=a.dtype, device="cpu"), *others):
+        with without_tracers():
+            zero = torch.zeros([1] * len(shape), dtype=a.dtype, device="cpu")
+            keeps_zeros = not function(zero, *others)
+        if keeps_zeros:
             parts = summed(for_result(a))
             return parts.with_values(function(parts.values, *others).contiguous())
     else:
