@@ -155,8 +155,19 @@ def lookups(batch: int, table_rows: int) -> Matrix:
     return Matrix.of(torch.arange(batch), torch.randint(table_rows, (batch,)), (batch, table_rows))
 
 
-# The inputs of the small steps. The first has pubmed's size, and stands in where that is not given.
+def molecules(count: int, atoms: int) -> Matrix:
+    """A batch of graphs, each a chain with two more bonds that close rings."""
+    chain = torch.stack([torch.arange(atoms - 1), torch.arange(1, atoms)])
+    rings = torch.randint(atoms - 5, (count, 1, 2)) + torch.tensor([[0], [5]])
+    bonds = torch.cat([chain.expand(count, 2, -1), rings], 2)
+    ends = (bonds + atoms * torch.arange(count)[:, None, None]).transpose(0, 1).flatten(1)
+    return Matrix.of(ends.flatten(), ends.flip(0).flatten(), (count * atoms, count * atoms))
+
+
+# The inputs of single rows. NAME-sized has the size of the file NAME, and stands in for it.
 SMALL: dict[str, Callable[[], Matrix]] = {
+    "fb15k237-sized": lambda: power_law(14_505, 15),
+    "molecules": lambda: molecules(64, 25),
     "pubmed-sized": lambda: scattered(19_717, 19_717, 88_651),
     "batch-256": lambda: lookups(256, 50_000),
 }

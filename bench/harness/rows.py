@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cases import few, host, jobs, prepared, steps, whole
+from ..cases import embeddings, few, graphs, host, jobs, prepared, steps, whole
 from ..cases import operators as cases
 from ..rivals.peers import SciPy
 from .results import ANY, STOCK
@@ -365,6 +365,44 @@ ON_GRAPHS = [
 ]
 WHOLE = [*ON_GRAPHS, TRANSFORMER]
 
+
+def _layers(*names: str, compiles: bool = True) -> dict[str, Callable[..., Case]]:
+    return {name: partial(graphs.training_step, layer=name, compiles=compiles) for name in names}
+
+
+# Each with the name of the graph that it runs on. GAT has a target of its own too.
+GEOMETRIC = [
+    (graph, _row(f"geometric-{key}", title, layers, least, cpu=Target(target)))
+    for graph, key, title, layers, least, target in (
+        ("fb15k237", "dense", "Eight networks on fb15k237", _layers(*graphs.LAYERS), 0.9, 7),
+        ("fb15k237", "attention", "GAT alone", _layers("GAT", compiles=False), 0.9, 5),
+        ("pubmed", "sparse", "Eight networks on pubmed", _layers(*graphs.LAYERS), 0.9, 1.8),
+        (
+            "molecules",
+            "small",
+            "Eight networks on 64 molecules of 25 atoms",
+            _layers(*graphs.LAYERS, compiles=False),
+            0.85,
+            0.95,
+        ),
+    )
+]
+
+
+def _table_steps(is_fused: bool) -> dict[str, Callable[..., Case]]:
+    build = partial(embeddings.table_step, is_fused=is_fused)
+    return {
+        f"{batch}-{name}": partial(build, batch=batch, optimizer=name)
+        for batch in embeddings.BATCHES
+        for name in embeddings.OPTIMIZERS
+    }
+
+
+TABLES = [
+    _row("table-import", "torch.optim with the import", _table_steps(False), 0.85, cpu=Target(1.8)),
+    _row("table-optim", "`torchsparsefix.optim`", _table_steps(True), cpu=Target(4, 2)),
+]
+
 CLIFFS = [
     _row(
         "cliff-width-1", "CSR @ dense, width 1", partial(cases.unusual_product, width=1), least=0.5
@@ -396,3 +434,4 @@ ROWS = {
     row.key: row
     for row in (*SMALL_STEPS.values(), HOST, *PREPARED, PRUNED, *JOBS, *LAYERS, SET_UP, *WHOLE)
 }
+ROWS |= {row.key: row for row in (*(row for _, row in GEOMETRIC), *TABLES)}

@@ -15,7 +15,7 @@ import torchsparsefix
 from examples import gcn
 from torchsparsefix._primitives import backends
 
-from ..cases import few, footprint, jobs, prepared, small, whole
+from ..cases import embeddings, few, footprint, graphs, jobs, prepared, small, whole
 from ..cases import operators as cases
 from ..rivals.peers import Peers
 from . import matrices, rows
@@ -69,7 +69,7 @@ def describe(options: Options) -> dict[str, str]:
 
 def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable[[], Case]]]:
     """Every case, matrix by matrix, so that one matrix is in memory at a time."""
-    files, graphs = matrices.find(options.paths)
+    files, trainable = matrices.find(options.paths)
     sources = {name: partial(matrices.read, path) for name, path in files.items()}
     makers: dict[str, Callable[[], matrices.Matrix]]
     makers = {**sources, **matrices.generated(options.scale * options.share), TINY: matrices.tiny}
@@ -87,7 +87,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
         return build(operand, Peers() if name == TINY else options.peers)
 
     def training(build: Callable[..., Case], name: str) -> Case:
-        data = gcn.load(*graphs[name]) if name in graphs else gcn.generate()
+        data = gcn.load(*trainable[name]) if name in trainable else gcn.generate()
         return build(data, round(200 * options.share))
 
     @lru_cache(maxsize=1)
@@ -105,6 +105,9 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     def model_with_peers(build: Callable[..., Case], name: str) -> Case:
         return model(partial(build, peers=options.peers), name)
 
+    def table(build: Callable[..., Case], name: str) -> Case:
+        return model_with_peers(partial(build, rows=round(embeddings.ROWS * options.share)), name)
+
     others = [*rows.ROUTES, *rows.CLIFFS, *rows.PREPARED, *rows.JOBS, rows.SET_UP, *rows.ON_GRAPHS]
     groups: list[tuple[str, list[rows.Row], Callable[..., Case]]] = [
         (name, rows.OPERATIONS + ([*rows.DENSE, rows.HOST] if name == TINY else others), operation)
@@ -112,14 +115,15 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     ]
     groups += [
         (name if name in makers | matrices.SMALL else f"{name}-sized", [row], operation)
-        for name, row in rows.SMALL_STEPS.items()
+        for name, row in (*rows.SMALL_STEPS.items(), *rows.GEOMETRIC * graphs.IS_AVAILABLE)
     ]
     groups += [(dtype, [rows.FEW], few_entries) for dtype in few.DTYPES]
-    groups += [(name, [rows.TRAINING], training) for name in graphs or ["generated"]]
+    groups += [(name, [rows.TRAINING], training) for name in trainable or ["generated"]]
     groups += [
         (prepared.LAYER, [rows.PRUNED], model),
         ("x".join(map(str, jobs.WEIGHT)), rows.LAYERS, model_with_peers),
         (whole.TRANSFORMER, [rows.TRANSFORMER], model_with_peers),
+        ("skewed", rows.TABLES, table),
     ]
     for threads in options.threads:
         for name, group, make in groups:

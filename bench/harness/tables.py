@@ -3,7 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 
-from ..cases import footprint
+from ..cases import embeddings, footprint, graphs
 from ..cases import operators as cases
 from ..rivals.peers import Mkl
 from . import rows
@@ -12,6 +12,7 @@ from .rows import ROWS, Row
 from .timing import MOST_SPREAD
 
 _ROUTE_MARGIN = 1.1
+_GRAPH_ROUTES = graphs.COMPILED, graphs.CSR
 _FLOOR = "Time, x the floor"
 _FLOOR_NOTE = (
     "The floor is the time of a copy of the inputs' and outputs' bytes, or of the multiply-adds at "
@@ -95,6 +96,21 @@ def _summary(results: Results, threads: int, chosen: list[Row]) -> Iterator[list
                 _bandwidth(timings),
                 _distance(timings),
             ]
+
+
+def _beside(
+    results: Results, threads: int, chosen: list[Row], rivals: Sequence[str]
+) -> Iterator[list[str]]:
+    """The speed-up over stock, and over each rival in the cases that it runs."""
+    for row in chosen:
+        if timings := results.of(row.key, threads):
+            target = row.target(results.setup)
+            cells = [_against(mean(speedups(timings, STOCK)), target.baseline)]
+            cells += [f"{target.baseline}", _worst(row, timings)]
+            for ratios in (speedups(timings, name) for name in rivals):
+                count = f" ({len(ratios)} of {len(timings)})" * bool(ratios)
+                cells.append(_against(mean(ratios), target.best) + count)
+            yield [row.title, *cells]
 
 
 def _strongest(timings: list[Timing]) -> str:
@@ -202,6 +218,20 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         "Geometric means. The other route is our own product with a matrix that is not prepared.",
         (*header, *worst),
         _summary(results, threads, [*rows.PREPARED, rows.PRUNED]),
+    )
+    yield _section(
+        f"PyTorch Geometric on {threads_in_words(threads)}",
+        "Geometric means for a training step of two layers on `edge_index`, accelerated. The last "
+        "columns cover the networks that give the same result by those routes.",
+        ("Work", *header[1:3], worst[0], *(f"x {name}" for name in _GRAPH_ROUTES)),
+        _beside(results, threads, [row for _, row in rows.GEOMETRIC], _GRAPH_ROUTES),
+    )
+    yield _section(
+        f"Embedding tables on {threads_in_words(threads)}",
+        f"Geometric means for a lookup, backward pass and update on {embeddings.ROWS:,} x "
+        f"{cases.WIDTH}, with SGD, Adagrad and Adam. FBGEMM lacks Adam.",
+        ("Work", *header[1:3], worst[0], f"x {embeddings.FBGEMM}"),
+        _beside(results, threads, rows.TABLES, [embeddings.FBGEMM]),
     )
     yield _section(
         f"Small calls on {threads_in_words(threads)}",
