@@ -120,7 +120,7 @@ def program(name, adjacency=lambda index: index):
 @pytest.mark.parametrize("name", among(LAYERS))
 def test_outputs_and_gradients_are_unchanged(name):
     if name == "PANConv" and not geometric.typing.WITH_TORCH_SPARSE:
-        pytest.skip("needs torch_sparse")
+        pytest.skip("needs torch_sparse, as under `python -m torchsparsefix run -m pytest`")
     assert_unchanged(*program(name))
 
 
@@ -146,6 +146,10 @@ ADJACENCIES = {
     "COO": partial(as_matrix, torch.sparse_coo),
     "CSR": partial(as_matrix, torch.sparse_csr),
 }
+if geometric.typing.WITH_TORCH_SPARSE:
+    ADJACENCIES["SparseTensor"] = lambda index: geometric.typing.SparseTensor.from_edge_index(
+        index.flip(0), sparse_sizes=(NODES, NODES)
+    )
 
 
 @pytest.mark.parametrize("form", ADJACENCIES)

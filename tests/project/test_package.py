@@ -42,7 +42,7 @@ def test_public_names_are_the_documented_ones_and_their_examples_run(name):
 
 
 @pytest.mark.parametrize(
-    "page", ["README.md", "docs/prepared.md", "docs/training.md", "docs/torch_sparse.md"]
+    "page", ["README.md", "docs/prepared.md", "docs/training.md", "docs/graphs.md"]
 )
 def test_python_blocks_of_the_manual_run(page):
     blocks = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import torch
 
+from .. import _runner
 from . import isolation, report
 from .case import Group
 from .cases import GROUPS
@@ -27,7 +28,8 @@ def _device(name: str) -> str:
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="python -m torchsparsefix")
     purpose = "run known sparse faults on this PyTorch, stock beside patched"
-    check = parser.add_subparsers(dest="command", required=True).add_parser(
+    commands = parser.add_subparsers(dest="command", required=True)
+    check = commands.add_parser(
         "check",
         help=purpose,
         description=f"{purpose[0].upper()}{purpose[1:]}.",
@@ -38,14 +40,26 @@ def _parser() -> argparse.ArgumentParser:
         "--device", type=_device, default="cpu", help="cpu (default), cuda or cuda:N"
     )
     check.add_argument("--json", action="store_true", help="print JSON, with each failure's detail")
+    commands.add_parser(
+        "run",
+        help="run a program with the import, the torch_sparse stand-ins and fused graph layers",
+        usage="%(prog)s (script.py | -m module) [arguments]",
+        description="Run a program as `python` does, worker processes included, with "
+        "`import torchsparsefix`, `compat.install()` and `geometric.accelerate()` done for it.",
+    ).add_argument("program", help="a script, or -m and a module, with its arguments")
     return parser
 
 
 def main(
     argv: Sequence[str] | None = None, groups: Sequence[Group] = GROUPS, seconds: float = 20
 ) -> int:
-    """The exit status. A case that takes more than `seconds` counts as a hang."""
-    options = _parser().parse_args(argv)
+    """Run a command and return its exit status. A check longer than `seconds` counts as a hang."""
+    argv, parser = sys.argv[1:] if argv is None else argv, _parser()
+    if len(argv) > 1 and argv[0] == "run" and argv[1] not in ("-h", "--help"):
+        if _runner.ignores_hook():
+            parser.error("run does not work under Python's -E, -I or -S")
+        _runner.run(argv[1:])
+    options = parser.parse_args(argv)
     cases = [case for group in groups for case in group.cases]
     try:
         stock, patched = (
