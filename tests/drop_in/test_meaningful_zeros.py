@@ -147,7 +147,7 @@ def test_duplicates_are_summed_before_a_division_by_zero(divisor):
 
 def test_a_compiler_learns_that_a_function_keeps_zeros():
     def function(a, x):
-        return (torch.maximum(a, a * 2).clamp(max=9) ** 2 * (a > -2)) @ x
+        return (torch.maximum(a, a * 2).clamp(max=9) ** 2 * (a > 2)) @ x
 
     compiled = torch.compile(function, fullgraph=True, backend="aot_eager")
     got = compiled(torchsparsefix.prepare(sparse(CSR)), features())

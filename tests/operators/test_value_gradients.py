@@ -14,7 +14,7 @@ from .differentiable_calls import (
 
 # PyTorch's formulas for these need a dense matrix, or a layout that autograd refuses.
 NEED_THE_MODE = {
-    "atanh": "memory format",
+    "atanh": "sparse_mode",
     "maximum": "sparse_mode",
     "minimum with row": "sparse_mode",
 }
