@@ -5,14 +5,17 @@ and small inputs. A large CPU tensor is seen as rows with one group each, and ta
 """
 
 import math
+from typing import Any
 
 import torch
 from torch import Tensor
 
+from ..._autograd.node import Rule, record
+from ..._autograd.saving import save
 from ..._layouts.parts import DTYPES, HALVES
 from ..._primitives import calls
 from ..._primitives.backends import is_gpu
-from ..._primitives.facts import VALID
+from ..._primitives.owned import index_dtype
 from ..._primitives.pattern import Pattern
 from ..._torch.state import is_in_forward_mode, is_symbolic, is_tracing, is_transforming
 
@@ -106,6 +109,7 @@ class Groups:
             and src.numel() >= _FEWEST_NATIVE
             and not is_gpu(src)
             and src.dtype in DTYPES
+            and not src.is_complex()  # whose infinities a product by 1 would spoil
             and not is_in_forward_mode()
         )
 
@@ -115,13 +119,16 @@ class Groups:
         batch = [x for x in others if self.keys.shape[x] != 1]
         return [*batch, self.dim, *(x for x in others if x not in batch)]
 
-    def _as_rows(self, src: Tensor) -> tuple[Tensor, Tensor, int]:
-        """Return `src` as a matrix, the one group of each row, and the number of groups."""
+    def _as_rows(self, src: Tensor) -> tuple[Pattern, Tensor, Tensor]:
+        """Return the sparse matrix that has a 1 at each row's group, and `src` as such rows."""
         order = self._order()
         keys = self.keys.permute(order).reshape(-1, src.shape[self.dim])
         if len(keys) > 1:
-            keys = keys + torch.arange(len(keys))[:, None] * self.size
-        return src.permute(order).reshape(keys.numel(), -1), keys.flatten(), len(keys) * self.size
+            keys = keys + torch.arange(len(keys), device="cpu")[:, None] * self.size
+        height, count = keys.numel(), len(keys) * self.size
+        by_row = Pattern(torch.arange(height + 1, device="cpu"), keys.flatten(), (height, count))
+        ones = torch.ones(height, dtype=src.dtype, device="cpu")
+        return by_row, ones, src.permute(order).reshape(height, -1)
 
     def _from_rows(self, rows: Tensor) -> Tensor:
         order = self._order()
@@ -142,8 +149,7 @@ class Groups:
     def sum(self, src: Tensor) -> Tensor:
         """Sum each group."""
         if self.is_native(src):
-            rows, keys, count = self._as_rows(src)
-            return self._from_rows(calls.to_dense(Pattern(None, keys[None], (count,)), rows))
+            return self._from_rows(calls.spmm(*self._as_rows(src), transpose=True))
         wide = widened(src)
         return wide.new_zeros(self.shape).scatter_add_(self.dim, self.index, wide).to(src.dtype)
 
@@ -166,10 +172,12 @@ class Groups:
             return self.sum(src), self.keys.new_zeros(self.shape)
         find = self._native_extreme if self.is_native(src) else self._dense_extreme
         best, place = find(src, minimum)
-        is_absent = place == length
-        if src.is_floating_point():
-            is_absent = is_absent | (best == (math.inf if minimum else -math.inf))
-        return best.masked_fill(is_absent, 0), place.masked_fill(is_absent, length)
+        if not src.is_floating_point():
+            return best, place
+        is_masked = best == (math.inf if minimum else -math.inf)
+        if can_read(best) and not is_masked.any():
+            return best, place
+        return best.masked_fill(is_masked, 0), place.masked_fill(is_masked, length)
 
     def _dense_extreme(self, src: Tensor, minimum: bool) -> tuple[Tensor, Tensor]:
         dim, length, data = self.dim, src.shape[self.dim], src.detach()
@@ -179,15 +187,35 @@ class Groups:
         wins = (data == self.spread(best)) | data.isnan()
         places = _aligned(torch.arange(length, device=src.device), src, dim).where(wins, length)
         place = places.new_full(self.shape, length).scatter_reduce(dim, self.index, places, "amin")
-        return src.gather(dim, place.clamp(max=length - 1)), place
+        best = src.gather(dim, place.clamp(max=length - 1))
+        return best.masked_fill(place == length, 0), place
 
     def _native_extreme(self, src: Tensor, minimum: bool) -> tuple[Tensor, Tensor]:
-        rows, keys, count = self._as_rows(src)
-        length, (height, width) = src.shape[self.dim], rows.shape
-        by_row = Pattern(torch.arange(height + 1), keys, (height, count), VALID)
-        members, ones = calls.transpose(by_row, rows.new_ones(height))
-        entry = calls.spmm_extreme(members, ones, rows.detach(), minimum=minimum, positions=True)
-        row = calls.gather(members.indices, entry.flatten()).view(count, width)
-        best = calls.gather(rows.flatten(), torch.arange(width).add(row, alpha=width).flatten())
-        place = (row if height == length else row % length).masked_fill(entry < 0, length)
+        by_row, ones, rows = self._as_rows(src)
+        length, height = src.shape[self.dim], len(rows)
+        best, row = record(_EXTREME, rows, *calls.transpose(by_row, ones), minimum)
+        place = row if height == length else (row % length).masked_fill_(row == height, length)
         return self._from_rows(best), self._from_rows(place)
+
+
+def _winners(
+    ctx: Any, rows: Tensor, members: Pattern, ones: Tensor, minimum: bool
+) -> tuple[Tensor, Tensor]:
+    """Return each group's extremes and their rows, or the number of rows for an empty group."""
+    ctx.shape, height = rows.shape, len(rows)
+    entry = calls.spmm_extreme(members, ones, rows, minimum=minimum, positions=True)
+    row = calls.gather(members.indices - height, entry.flatten()).view_as(entry).add_(height)
+    if ctx.needs_input_grad[0]:
+        save(ctx, row.to(index_dtype(height), copy=True))  # since the caller may write to `row`
+    return calls.spmm_extreme(members, ones, rows, minimum=minimum), row
+
+
+def _to_winners(ctx: Any, grad: Tensor, row: Tensor) -> tuple[Tensor]:
+    """Put the gradient into zeros from our allocator, which are far quicker to touch."""
+    height, width = ctx.shape
+    nothing = Pattern(None, row.new_empty(1, 0, dtype=torch.long), (height + 1,))
+    zeros = calls.to_dense(nothing, grad.new_empty(0, width))
+    return (zeros.scatter_(0, row.long(), grad)[:height],)
+
+
+_EXTREME = Rule(_winners, _to_winners)
