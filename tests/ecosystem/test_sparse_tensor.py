@@ -86,7 +86,8 @@ def test_a_sorted_parameter_stays_the_values_and_the_product_compiles(a):
     value, x = torch.nn.Parameter(value), torch.randn(4, 2)
     a = SparseTensor(row=row, col=col, value=value, sparse_sizes=(3, 4))
     value.data.mul_(2)
-    out = torch.compile(lambda a, x: a.matmul(x), fullgraph=True, backend="aot_eager")(a, x)
+    call = torch.compile(lambda a, x, d: a.mul(d).matmul(x), fullgraph=True, backend="aot_eager")
+    out = call(a, x, torch.ones(3, 1))
     out.sum().backward()
     assert_close((out, value.grad), (2 * DENSE @ x, x.sum(1)[col]))
 
@@ -142,6 +143,11 @@ def test_diagonals(a, k):
         want.diagonal(k).copy_(diagonal)
         assert got == SparseTensor.from_dense(want)
     assert a.set_value(None).fill_diag(-2, k) == a.set_diag(k=k).set_value(None)
+
+
+def test_a_diagonal_goes_into_unsorted_rows():
+    a = SparseTensor(None, tensor([0, 2, 5]), tensor([2, 0, 2, 1, 0]), torch.arange(5), None, True)
+    assert lists(a.fill_diag(9).coo()) == [[0, 0, 1, 1, 1], [0, 2, 0, 1, 2], [9, 0, 4, 9, 2]]
 
 
 def test_bad_input_is_named(a):

@@ -23,7 +23,7 @@ Operation = Callable[[Tensor, Any], Tensor]
 
 
 def _is_matrix(x: Any) -> bool:
-    return isinstance(getattr(x, "storage", None), SparseStorage)
+    return not isinstance(x, Tensor) and isinstance(getattr(x, "storage", None), SparseStorage)
 
 
 def _without_autocast(x: Tensor) -> torch.autocast:
@@ -243,6 +243,6 @@ def matmul(src: SparseTensor, other: Tensor | SparseTensor, reduce: str = "sum")
     """
     if not _is_matrix(src):
         raise TypeError(f"argument 'src' must be a SparseTensor, not {type(src).__name__}")
-    if isinstance(other, Tensor) or not _is_matrix(other):
+    if not _is_matrix(other):
         return spmm(src, other, reduce)  # type: ignore[arg-type]
-    return spspmm(src, other, reduce)
+    return spspmm(src, other, reduce)  # type: ignore[arg-type]

@@ -61,7 +61,7 @@ class Stored:
 
     def nnz(self) -> int:
         """Count the stored entries."""
-        return self.storage._pattern._nnz()
+        return self.storage._count
 
     def numel(self) -> int:
         """Count the stored numbers."""

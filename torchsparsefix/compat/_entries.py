@@ -87,14 +87,14 @@ def sorted_pattern(
     given = checked_pattern("row, col", torch.stack([row, col]), None, _size(rows, row), cols)
     order = None
     if not row.is_meta and not calls.is_canonical(given):
-        if is_sorted and bool((row.diff() < 0).any()):
+        steps = row.diff()
+        is_shuffled = bool((steps < 0).any())
+        if is_sorted and is_shuffled:
             message = "is_sorted=True, but 'row' decreases; the entries get sorted"
             warnings.warn(message, stacklevel=4)
-            is_sorted = False
-        if not is_sorted and bool(((order := calls.sort(given)[1]).diff() < 0).any()):
-            row, col = row[order], col[order]
-        else:
-            order = None
+        if is_shuffled or (not is_sorted and bool(((steps == 0) & (col.diff() < 0)).any())):
+            order = calls.sort(given)[1]
+            row, col = calls.gather(row, order), calls.gather(col, order)
     return OwnedPattern.copy_of(Pattern(compress(row, given.shape[0]), col, given.shape)), order
 
 

@@ -67,6 +67,7 @@ class SparseStorage:
     """
 
     _pattern: Prepared
+    _count: int
     _value: Tensor | None
     _cache: dict[str, tuple[Tensor, int]]
 
@@ -87,7 +88,7 @@ class SparseStorage:
     ) -> None:
         pattern, order = sorted_pattern(row, rowptr, col, sparse_sizes, is_sorted)
         require_values(value, pattern.count, pattern.indices.device)
-        self._pattern, self._cache = wrapped(pattern), {}
+        self._pattern, self._count, self._cache = wrapped(pattern), pattern.count, {}
         self._value = value if value is None or order is None else value.index_select(0, order)
 
     @classmethod
@@ -99,7 +100,7 @@ class SparseStorage:
     def _with(self, value: Tensor | None, pattern: Prepared | None = None) -> "SparseStorage":
         new = object.__new__(SparseStorage)
         new._pattern, new._value = self._pattern if pattern is None else pattern, value
-        new._cache = dict(self._cache) if pattern is None else {}
+        new._count, new._cache = self._count, dict(self._cache) if pattern is None else {}
         return new
 
     def _arrays(self) -> OwnedPattern:
@@ -148,7 +149,7 @@ class SparseStorage:
     def _by_rows(self, value: Tensor | None, layout: str | None) -> Tensor | None:
         """Check one item for each entry, and sort them by rows if `layout` is "csc"."""
         require_layout(layout)
-        require_values(value, self._pattern._nnz(), self._pattern.device)
+        require_values(value, self._count, self._pattern.device)
         return value[self._cached("csc2csr")] if value is not None and layout == "csc" else value
 
     def set_value(self, value: Tensor | None, layout: str | None = None) -> "SparseStorage":
@@ -295,7 +296,7 @@ class SparseStorage:
         vars(self).update(vars(read))
 
     def __getattr__(self, name: str) -> Any:
-        if name not in ("_pattern", "_value", "_cache") or "_unread" not in vars(self):
+        if name not in ("_pattern", "_count", "_value", "_cache") or "_unread" not in vars(self):
             raise AttributeError(f"'SparseStorage' object has no attribute '{name}'")
         self.__setstate__(vars(self)["_unread"])
         del vars(self)["_unread"]

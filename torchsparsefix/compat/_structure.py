@@ -124,29 +124,31 @@ def getitem(src: SparseTensor, index: Any) -> SparseTensor:
     return src
 
 
-def _off_diagonal(src: SparseTensor, k: int) -> tuple[Tensor, Tensor, Tensor | None]:
-    row, col, _ = src.coo()
-    kept = (col - row != k).nonzero()[:, 0]
-    return row[kept], col[kept], values_at(src, kept)
-
-
 def remove_diag(src: SparseTensor, k: int = 0) -> SparseTensor:
     """Drop the entries of diagonal `k`."""
-    row, col, value = _off_diagonal(src, k)
-    out = src._new(row, None, col, value, src.sparse_sizes())
+    row, col, _ = src.coo()
+    out = index_select_nnz(src, col - row != k)
     out.storage._inherit([src.storage], ("rowcount", "colcount"))
     return out
 
 
 def set_diag(src: SparseTensor, values: Tensor | None = None, k: int = 0) -> SparseTensor:
     """Store all of diagonal `k`, as `values` or ones. A matrix without values stays so."""
-    row, col, value = _off_diagonal(src, k)
+    row, col, value = src.coo()
     first, (rows, cols) = max(-k, 0), src.sparse_sizes()
     line = torch.arange(first, max(first, min(rows, cols - k)), device=src.device())
     if value is not None:
         new = value.new_ones(()) if values is None else values.to(value.dtype)
         value = torch.cat([value, new.expand(len(line), *value.shape[1:])])
-    row, col = torch.cat([row, line]), torch.cat([col, line + k])
+    distance = col - row
+    kept = (distance != k).nonzero()[:, 0]
+    # Slot the diagonal in between the entries, which saves sorting them again.
+    after = (row + (distance > k)).index_select(0, kept).cummax(0).values
+    order = kept.new_empty(len(kept) + len(line))
+    order[torch.arange(len(kept), device=line.device) + (after - first).clamp(0, len(line))] = kept
+    order[torch.searchsorted(after, line, right=True) + line - first] = line - first + len(row)
+    row, col = (torch.cat(x).index_select(0, order) for x in ((row, line), (col, line + k)))
+    value = None if value is None else value.index_select(0, order)
     return src._new(row, None, col, value, (rows, cols), is_sorted=False)
 
 

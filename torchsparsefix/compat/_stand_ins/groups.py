@@ -18,6 +18,7 @@ from ..._primitives.backends import is_gpu
 from ..._primitives.owned import index_dtype
 from ..._primitives.pattern import Pattern
 from ..._torch.state import is_in_forward_mode, is_symbolic, is_tracing, is_transforming
+from .._functions import ordinary
 
 # Below this many elements, the Python around a primitive costs more than the primitive saves.
 _FEWEST_NATIVE = 1 << 16
@@ -105,7 +106,6 @@ class Groups:
         return (
             can_read(self.keys)
             and type(src) in (Tensor, torch.nn.Parameter)
-            and type(self.keys) is Tensor
             and src.numel() >= _FEWEST_NATIVE
             and not is_gpu(src)
             and src.dtype in DTYPES
@@ -122,7 +122,7 @@ class Groups:
     def _as_rows(self, src: Tensor) -> tuple[Pattern, Tensor, Tensor]:
         """Return the sparse matrix that has a 1 at each row's group, and `src` as such rows."""
         order = self._order()
-        keys = self.keys.permute(order).reshape(-1, src.shape[self.dim])
+        keys = ordinary(self.keys).permute(order).reshape(-1, src.shape[self.dim])
         if len(keys) > 1:
             keys = keys + torch.arange(len(keys), device="cpu")[:, None] * self.size
         height, count = keys.numel(), len(keys) * self.size
@@ -170,6 +170,7 @@ class Groups:
             raise RuntimeError(f"{src.dtype} has no maximum or minimum")
         if length == 0:
             return self.sum(src), self.keys.new_zeros(self.shape)
+        src = src[...]  # forms messages that `geometric.accelerate` has deferred
         find = self._native_extreme if self.is_native(src) else self._dense_extreme
         best, place = find(src, minimum)
         if not src.is_floating_point():
