@@ -3,8 +3,10 @@
 #pragma once
 
 #include "blocks.h"
+#include "gradients.h"
 #include "marks.h"
 #include "panels.h"
+#include "planned.h"
 #include "sddmm.h"
 #include "softmax.h"
 #include "spmm.h"
@@ -34,9 +36,19 @@ constexpr SoftmaxKernel<T, I> compiled(SoftmaxKernel<T, I>) {
   return {softmax_rows<T, I>, softmax_gradient<T, I>};
 }
 
+template <class T, class I>
+constexpr GradientKernel<T, I> compiled(GradientKernel<T, I>) {
+  return {multiply_with_dots<T, I>};
+}
+
 template <class T>
 constexpr DotKernel<T> compiled(DotKernel<T>) {
   return {dot_rows<T>};
+}
+
+template <class T>
+constexpr PlannedKernel<T> compiled(PlannedKernel<T>) {
+  return {multiply_planned<T>};
 }
 
 template <class T>
@@ -61,6 +73,9 @@ constexpr VectorKernels kKernels{compiled(kNone.products),
                                  compiled(kNone.softmaxes),
                                  compiled(kNone.dots),
                                  compiled(kNone.tiles),
+                                 compiled(kNone.planned),
+                                 compiled(kNone.gradients),
+                                 kVectorBytes,
                                  take_marks};
 
 }  // namespace

@@ -17,6 +17,7 @@
 #endif
 
 #include "../common/scalar.h"
+#include "plan.h"
 #include "simd.h"
 
 #define SPARSEFIX_PRAGMA(...) _Pragma(#__VA_ARGS__)
@@ -110,6 +111,14 @@ struct ColumnKernel {
   void (*scatter)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row, double* sums);
 };
 
+// Also sets dots[e] to the product of entry e's dense row and its own row of `others`. A dense row
+// is 1, 2, 4 or 8 vectors.
+template <class T, class I>
+struct GradientKernel {
+  void (*multiply)(const RowProduct<T, I>&, int64_t first_row, int64_t last_row, const T* others,
+                   int64_t stride, T* dots);
+};
+
 inline constexpr int64_t kPanelRows = 128, kPanelLines = 4;
 
 // For up to kPanelRows rows, and a packed dense factor whose rows are 2 to kPanelLines whole cache
@@ -129,6 +138,12 @@ struct SoftmaxKernel {
 template <class T>
 struct DotKernel {
   void (*dot)(const RowDots<T>&);
+};
+
+// For one chunk of a plan, and a column of adjacent elements.
+template <class T>
+struct PlannedKernel {
+  void (*multiply)(const RowProduct<T, int32_t>&, const PlannedChunk&, const uint16_t* stream);
 };
 
 template <class T>
@@ -152,6 +167,9 @@ struct VectorKernels {
   ByTypeAndIndex<SoftmaxKernel, float, double> softmaxes;
   ByType<DotKernel, float, double, BFloat16, Half> dots;
   ByType<TileKernel, float, double> tiles;
+  ByType<PlannedKernel, float, double> planned;
+  ByTypeAndIndex<GradientKernel, float, double> gradients;
+  int64_t vector_bytes;
   // Clears those `lines` of `marks`, and lists the bytes in them that were 1. It returns their
   // number. `out` must have room for kSlack more.
   int64_t (*take_marks)(uint8_t* marks, const uint32_t* lines, int64_t count, uint32_t* out);

@@ -125,7 +125,7 @@ __attribute__((noinline)) void dot_whole_rows(const RowDots<T>& given) {
       for (int c = 0; Prefetch && c < kWidth; c += 64 / sizeof(T)) {
         __builtin_prefetch(d.y + later[k] * d.y_stride + c);
       }
-      sums[k] = read<Full<T>>(x) * read<Full<T>>(y);
+      sums[k] = opaque(read<Full<T>>(x) * read<Full<T>>(y));
       SPARSEFIX_UNROLL
       for (int c = kGroup; c < kWidth; c += kGroup) {
         sums[k] += read<Full<T>>(x + c) * read<Full<T>>(y + c);

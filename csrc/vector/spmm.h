@@ -42,12 +42,20 @@ struct Tile {
   }
 };
 
+// A visitor sees each row of the matrix, the dense row of each of its entries, and the end of each
+// block of at most kSumBlock entries. This one does nothing with them.
+struct NoVisitor {
+  SPARSEFIX_INLINE void start_row(int64_t) {}
+  SPARSEFIX_INLINE void visit(int64_t, const void*) {}
+  SPARSEFIX_INLINE void end_block(int64_t) {}
+};
+
 // The sum over the entries [e, end). With `ahead`, it prefetches for the entry that many further
 // on.
-template <class T, class I, int N, int Count>
+template <class T, class I, int N, int Count, class Visitor = NoVisitor>
 SPARSEFIX_INLINE Tile<T, N, Count> sum_entries(const I* indices, const T* values, const T* dense,
                                                int64_t stride, int64_t last, int64_t e, int64_t end,
-                                               int64_t ahead) {
+                                               int64_t ahead, Visitor&& visitor = {}) {
   using Sum = Tile<T, N, Count>;
   constexpr int kRegisters = Count * Pack<T, N>::kParts;
   constexpr int kChains = kRegisters == 1 ? 4 : kRegisters == 2 ? 2 : 1;  // hide an add's latency
@@ -60,6 +68,7 @@ SPARSEFIX_INLINE Tile<T, N, Count> sum_entries(const I* indices, const T* values
         if (ahead) Sum::prefetch(dense + indices[e + k + ahead] * stride, last);
         chains[k % kChains].add_scaled(factor(values + e + k), dense + indices[e + k] * stride,
                                        last);
+        visitor.visit(e + k, dense + indices[e + k] * stride);
       }
     }
     SPARSEFIX_UNROLL
@@ -69,13 +78,16 @@ SPARSEFIX_INLINE Tile<T, N, Count> sum_entries(const I* indices, const T* values
   for (; e < end; ++e) {
     if (ahead) Sum::prefetch(dense + indices[e + ahead] * stride, last);
     sum.add_scaled(factor(values + e), dense + indices[e] * stride, last);
+    visitor.visit(e, dense + indices[e] * stride);
   }
+  visitor.end_block(end);
   return sum;
 }
 
-template <class T, class I, int N, int Count>
+template <class T, class I, int N, int Count, class Visitor>
 __attribute__((noinline)) void multiply_long_row(const RowProduct<T, I>& p, int64_t row,
-                                                 int64_t left, int64_t last, int64_t ahead) {
+                                                 int64_t left, int64_t last, int64_t ahead,
+                                                 Visitor visitor) {
   using Sum = Tile<T, N, Count>;
   using Lane = typename Pack<T, N>::Lane;
   constexpr int kLanes = sizeof(Sum) / sizeof(Lane);
@@ -83,7 +95,7 @@ __attribute__((noinline)) void multiply_long_row(const RowProduct<T, I>& p, int6
   Lane lanes[kLanes];
   for (int64_t e = p.pointers[row], end = p.pointers[row + 1]; e < end; e += kSumBlock) {
     write(lanes, sum_entries<T, I, N, Count>(p.indices, p.values, p.dense + left, p.stride, last, e,
-                                             std::min(end, e + kSumBlock), ahead));
+                                             std::min(end, e + kSumBlock), ahead, visitor));
     for (int k = 0; k < kLanes; ++k) totals[k] += lanes[k];
   }
   for (int k = 0; k < kLanes; ++k) lanes[k] = static_cast<Lane>(totals[k]);
@@ -91,9 +103,10 @@ __attribute__((noinline)) void multiply_long_row(const RowProduct<T, I>& p, int6
 }
 
 // The tile that starts at column `left`, in the rows [first, stop).
-template <class T, class I, int N, int Count>
+template <class T, class I, int N, int Count, class Visitor = NoVisitor>
 __attribute__((noinline)) void multiply_tile(const RowProduct<T, I>& p, int64_t first, int64_t stop,
-                                             int64_t left) {
+                                             int64_t left, const Visitor& given = {}) {
+  Visitor visitor = given;
   const I *pointers = p.pointers, *indices = p.indices;
   const T *values = p.values, *dense = p.dense + left;
   const int64_t stride = p.stride, width = p.width;
@@ -107,13 +120,14 @@ __attribute__((noinline)) void multiply_tile(const RowProduct<T, I>& p, int64_t 
     const int64_t ahead = N > 1 && end <= prefetch_end ? kAhead : 0;
     if (ahead && row + kRowsAhead < stop)
       Tile<T, N, Count>::prefetch(out + kRowsAhead * width, last);
+    visitor.start_row(row);
     if constexpr (!std::is_same_v<T, bool>) {
       if (__builtin_expect(end - begin > kSumBlock, 0)) {
-        multiply_long_row<T, I, N, Count>(p, row, left, last, ahead);
+        multiply_long_row<T, I, N, Count>(p, row, left, last, ahead, visitor);
         continue;
       }
     }
-    sum_entries<T, I, N, Count>(indices, values, dense, stride, last, begin, end, ahead)
+    sum_entries<T, I, N, Count>(indices, values, dense, stride, last, begin, end, ahead, visitor)
         .store(out, last);
   }
 }

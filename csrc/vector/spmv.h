@@ -97,8 +97,9 @@ __attribute__((noinline)) void multiply_in_registers(const RowProduct<T, I>& p, 
   const T *const values = p.values, *const dense = p.dense;
   for (int64_t top = first; top < last; top += kLanes<T>) {
     Full<T> rows[kLanes<T>] = {};
+    const int64_t height = std::min<int64_t>(kLanes<T>, last - top);
 #pragma GCC unroll 1
-    for (int64_t k = 0; k < std::min<int64_t>(kLanes<T>, last - top); ++k) {
+    for (int64_t k = 0; k < height; ++k) {
       const int64_t begin = pointers[top + k], end = pointers[top + k + 1];
       if (end - begin <= kRowBlock<T>) {
         rows[k] = fold_products(indices + begin, values + begin, end - begin, dense);

@@ -12,17 +12,20 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._primitives import calls, fused
-from .._primitives.backends import KERNELS
+from .._primitives import calls, fused, vendor
+from .._primitives.backends import KERNELS, has_block_product, is_gpu
 from .._primitives.indexing import coordinates
 from .._primitives.owned import OwnedPattern
 from .._primitives.pattern import Pattern
-from .._torch.state import is_below_autograd, is_in_forward_mode, without_autograd
+from .._torch.state import is_autocasting, is_below_autograd, is_in_forward_mode, without_autograd
 from .node import Rule, record
 from .saving import save_with_pattern, saved_with_pattern
 
 Factor = Tensor | None
 Gradients = tuple[Tensor | None, Tensor | None]
+
+# The dense rows that fill 1, 2, 4 or 8 of a processor's vectors.
+_ROW_BYTES_IN_ONE_PASS = (32, 64, 128, 256, 512)
 
 
 class Form(NamedTuple):
@@ -62,11 +65,11 @@ def product(form: Form, p: Pattern, a: Tensor, b: Tensor, bias: Factor = None) -
         return form.multiply(p, a, b, bias)
 
 
-def _spmm(transpose: bool, p: Pattern, values: Tensor, dense: Tensor, bias: None) -> Tensor:
-    is_kept = transpose and isinstance(p, OwnedPattern)
+def _spmm(transpose: bool, p: Pattern, values: Tensor, dense: Tensor, bias: None) -> Any:
+    is_kept = transpose and p.is_owned
     if is_kept and not (fused.serves(values) and dense.shape[1] == 1):  # one column is scattered
         (p, values), transpose = calls.transpose(p, values), False
-    return KERNELS["_spmm"](p.pointers, p.indices, p.shape, values, dense, transpose, p.facts)  # type: ignore[no-any-return]
+    return KERNELS["_spmm"](p.pointers, p.indices, p.shape, values, dense, transpose, p.facts)
 
 
 def _spmm_into_columns(
@@ -78,10 +81,24 @@ def _spmm_into_columns(
     return out
 
 
+def _in_one_pass(transpose: bool, grad: Tensor, p: Pattern, values: Tensor, dense: Tensor) -> Any:
+    """Return both gradients from the CPU's kernel, which reads each row of `grad` once for both."""
+    if transpose or not isinstance(p, OwnedPattern):
+        arrays = p.pointers, p.indices, p.shape, values
+        return fused.spmm_gradients(*arrays, grad, dense, not transpose, p.facts)
+    flipped, values = calls.transpose(p, values)
+    to_values, to_dense = _in_one_pass(True, grad, flipped, values, dense)
+    return calls.gather(to_values, p.places()), to_dense
+
+
 def spmm_gradients(
     transpose: bool, grad: Tensor, p: Pattern, values: Factor, dense: Factor, shape: Any = None
 ) -> Gradients:
     """Return the gradients of ``matrix @ dense``, or of ``matrix.T @ dense``."""
+    if values is not None and dense is not None and is_below_autograd():
+        is_tiled = grad.shape[1] * grad.itemsize in _ROW_BYTES_IN_ONE_PASS
+        if is_tiled and fused.serves(grad, in_graph=False):
+            return _in_one_pass(transpose, grad, p, values, dense)  # type: ignore[no-any-return]
     to_values = to_dense = None
     if dense is not None:
         x, y = (dense.conj(), grad) if transpose else (grad, dense.conj())
@@ -91,8 +108,28 @@ def spmm_gradients(
     return to_values, to_dense
 
 
-def _spmv(transpose: bool, p: Pattern, values: Tensor, vector: Tensor, bias: None) -> Tensor:
-    return fused.spmv(p.pointers, p.indices, p.shape, values, vector, transpose, p.facts)  # type: ignore[no-any-return]
+def _spmv(transpose: bool, p: Pattern, values: Tensor, vector: Tensor, bias: None) -> Any:
+    may_plan = not transpose and p.is_owned and fused.serves(vector, in_graph=False)
+    if may_plan and (plan := p.vector_plan()) is not None:  # type: ignore[attr-defined]
+        return fused.planned_spmv(plan, p.pointers, p.indices, values, vector)
+    return fused.spmv(p.pointers, p.indices, p.shape, values, vector, transpose, p.facts)
+
+
+def planned_product(p: OwnedPattern, values: Tensor, vector: Tensor) -> Any:
+    """Run the fast path of a constant matrix whose pattern has a plan, or return None.
+
+    Iterative methods repeat this call, and on a small graph the gate costs more than the product.
+    """
+    plan = p.derived.get("plan")
+    if plan is None or vector.dim() != 1 or vector.requires_grad or is_autocasting():
+        return None
+    if not fused.serves(vector, in_graph=False):
+        return None
+    try:
+        with without_autograd():
+            return fused.planned_spmv(plan, p.pointers, p.indices, values, vector)
+    except RuntimeError:  # the gate says why
+        return None
 
 
 def _spmv_gradients(
@@ -116,7 +153,13 @@ def sddmm_gradients(grad: Tensor, p: Pattern, x: Factor, y: Factor, shape: Any =
 def _tiled(is_linear: bool, p: Pattern, values: Tensor, x: Tensor, bias: Factor) -> Any:
     if is_linear:
         return fused.linear(p.pointers, p.indices, p.shape, values, x, bias, p.facts)
-    return fused.block_product(p.pointers, p.indices, p.shape, values, x, p.facts)
+    kernel = vendor.block_product if is_gpu(x) else fused.block_product
+    return kernel(p.pointers, p.indices, p.shape, values, x, p.facts)
+
+
+def has_blocks_kernel(values: Tensor, dense: Tensor) -> bool:
+    """Return True if `BLOCKS` takes these factors: with our kernel, or on a GPU with stock's."""
+    return fused.serves(dense) or (not dense.is_complex() and has_block_product(values, dense))
 
 
 def _elements(p: Pattern, block: tuple[int, ...]) -> Pattern:
@@ -144,7 +187,7 @@ def _tiled_gradients(
         to_values = to_values.view(shape) if block else to_values
     if values is None:
         return to_values, None
-    if fused.serves(grad):
+    if fused.serves(grad) if is_linear else has_blocks_kernel(values, grad):
         flipped, values = calls.transpose(p, values)
         form = LINEAR if is_linear else BLOCKS
         return to_values, product(form, flipped, values.mT if block else values, grad)

@@ -20,25 +20,33 @@ from .schemas import LIBRARY
 _DTYPES = (torch.float32, torch.float64)
 
 
-def serves(tensor: Tensor) -> bool:
-    """Whether these kernels take such tensors now. They have no tangents and no batching rules.
+def serves(tensor: Tensor, *, in_graph: bool = True) -> bool:
+    """Return True if these kernels take such a tensor now.
 
-    In a graph they have no gradient either, so only the compiler, which traces that too, gets them.
+    They have no tangents and no batching rules. In a graph they have no gradient either, so only
+    the compiler, which traces the backward pass too, gets them, and only those that are `in_graph`.
     """
     return (
         tensor.is_cpu
         and tensor.dtype in _DTYPES
         and switches.are_short_paths_open
-        and not (is_transforming() or is_in_forward_mode() or is_tracing())
-        and not torch.compiler.is_dynamo_compiling()
-        and (not is_symbolic() or (is_being_compiled() and not torch.compiler.is_exporting()))
+        and not (is_in_forward_mode() or is_tracing() or torch.compiler.is_dynamo_compiling())
+        and (not is_symbolic() or (in_graph and _is_compiling()))
     )
 
 
-def _define(name: str, parameters: str, fake: Callable[..., Any], result: str = "Tensor") -> Kernel:
+def _is_compiling() -> bool:
+    return is_being_compiled() and not (is_transforming() or torch.compiler.is_exporting())
+
+
+def _define(
+    name: str, parameters: str, fake: Callable[..., Any] | None, result: str = "Tensor"
+) -> Kernel:
+    """Define a kernel that takes a pattern first. One with no `fake` never enters a graph."""
     pattern = "Tensor? pointers, Tensor indices, SymInt[] shape"
     LIBRARY.define(f"{name}({pattern}, {parameters}) -> {result}")
-    register_fake(name, fake)
+    if fake:
+        register_fake(name, fake)
     return quickest(f"sparsefix::{name}")
 
 
@@ -60,6 +68,18 @@ spmv = _define(
     "Tensor values, Tensor vector, bool transpose, int facts",
     lambda shape, vector, transpose, **others: vector.new_empty(shape[transpose]),
 )
+spmm_gradients = _define(
+    "_spmm_gradients",
+    "Tensor values, Tensor grad, Tensor dense, bool transpose, int facts",
+    None,
+    "(Tensor, Tensor)",
+)
+plan_columns = _define("_plan_columns", "int facts", None)
+LIBRARY.define(
+    "_planned_spmv(Tensor plan, Tensor pointers, Tensor indices, Tensor values, Tensor vector)"
+    " -> Tensor"
+)
+planned_spmv = quickest("sparsefix::_planned_spmv")
 block_product = _define(
     "_block_product",
     "Tensor values, Tensor dense, int facts",

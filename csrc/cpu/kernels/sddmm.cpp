@@ -3,9 +3,8 @@
 //
 // Entries are independent, so tasks take equal numbers of them whatever the rows. A long dot
 // product is summed in spans, and the spans in double.
-#include "../../vector/kernels.h"
-#include "../support/dense.h"
 #include "../support/primitives.h"
+#include "../support/product.h"
 
 namespace sparsefix {
 namespace {
@@ -46,6 +45,8 @@ void dot_block(RowDots<T> dots, T* out) {
   }
 }
 
+}  // namespace
+
 Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x_in, Tensor y_in,
              int64_t facts) {
   const Entries pattern(pointers, indices, std::move(shape), facts);
@@ -78,8 +79,6 @@ Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x_in, 
   });
   return out;
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_sddmm", TORCH_BOX(&sddmm)); }
 

@@ -225,6 +225,8 @@ Tensor renumber(const Tensor& like, const Rows<I>& b, I* numbers) {
   return sorted.indices;
 }
 
+}  // namespace
+
 std::tuple<Tensor, Tensor, Tensor> spgemm(Tensor a_pointers, Tensor a_indices, Shape a_shape,
                                           Tensor a_values, Tensor b_pointers, Tensor b_indices,
                                           Shape b_shape, Tensor b_values, int64_t a_facts,
@@ -250,8 +252,6 @@ std::tuple<Tensor, Tensor, Tensor> spgemm(Tensor a_pointers, Tensor a_indices, S
         .compute(compact(a_values), compact(b_values));
   });
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_spgemm", TORCH_BOX(&spgemm)); }
 

@@ -35,9 +35,7 @@ bool multiply(const Rows<I>& matrix, bool canonical, const Tensor& values, const
       if (!canonical && !matrix.canonical(first, last)) return in_order.store(false);
       multiply_rows(product, first, last);
     };
-    const int64_t grain = std::max<int64_t>(256, (1 << 20) / (dense.width * sizeof(T) + 64));
-    // A small product is worth sharing too, in tasks down to a quarter of the usual size.
-    parallel_rows(matrix, std::clamp((matrix.count + matrix.rows) / 4 + 1, grain / 4, grain), task);
+    parallel_rows(matrix, product_grain(matrix, dense.width * sizeof(T)), task);
   });
   return in_order;
 }

@@ -100,6 +100,8 @@ void reduce_rows(const Stretch<T>& p, int64_t left) {
   }
 }
 
+}  // namespace
+
 Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_in, Tensor dense_in,
                     bool minimum, bool positions, int64_t facts) {
   const Entries pattern(pointers, indices, std::move(shape), facts);
@@ -140,8 +142,6 @@ Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values_
   });
   return out;
 }
-
-}  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_spmm_extreme", TORCH_BOX(&spmm_extreme)); }
 

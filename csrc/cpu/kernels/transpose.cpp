@@ -5,7 +5,7 @@
 // in the entries and groups.
 #include <utility>
 
-#include "../support/primitives.h"
+#include "../support/product.h"
 
 namespace sparsefix {
 namespace {
@@ -54,10 +54,11 @@ Slots<I> count_groups(int dim, const Entries& pattern, I* pointers) {
   return slots;
 }
 
-// Moves each entry's other coordinate, and payload(entry), to the entry's slot.
+// Moves each entry's other coordinate, and payload(entry), to the entry's slot. It notes that slot
+// in `noted`, if there is such an array.
 template <class I, class T, class Payload>
 void fill_groups(int dim, const Entries& pattern, const Slots<I>& slots, I* indices, T* out,
-                 Payload payload) {
+                 Payload payload, I* noted = nullptr) {
   for_each_block(pattern.count, slots.parts,
                  [=, &pattern, &slots](int64_t part, int64_t begin, int64_t end) {
                    int64_t scratch[2][kBlock];
@@ -70,6 +71,7 @@ void fill_groups(int dim, const Entries& pattern, const Slots<I>& slots, I* indi
                    I places[kBlock + kAhead];
 #pragma GCC unroll 4
                    for (int64_t k = 0; k < count; ++k) places[k] = next[group[k]]++;
+                   if (noted) std::copy_n(places, count, noted + begin);
                    std::fill_n(places + count, kAhead, 0);
                    for (int64_t k = 0; k < count; ++k) {
                      __builtin_prefetch(indices + places[k + kAhead], 1);
@@ -87,15 +89,16 @@ Tensor new_pointers(const Entries& pattern, int64_t groups, int32_t dtype) {
 }
 
 template <class I>
-Sparse group_values(int dim, const Entries& pattern, const Tensor& values) {
+Sparse group_values(int dim, const Entries& pattern, const Tensor& values, I* places = nullptr) {
   const Tensor pointers = new_pointers(pattern, pattern.shape[dim], dtype_code<I>());
   const Tensor indices = new_tensor(pointers, {pattern.count});
   const Tensor moved = new_tensor(values, {pattern.count});
   const Slots<I> slots = count_groups(dim, pattern, mutable_data<I>(pointers));
   dispatch_size(values, [&](auto tag) {
     using T = decltype(tag);
-    fill_groups(dim, pattern, slots, mutable_data<I>(indices), mutable_data<T>(moved),
-                [from = data<T>(values)](int64_t entry) { return from[entry]; });
+    fill_groups(
+        dim, pattern, slots, mutable_data<I>(indices), mutable_data<T>(moved),
+        [from = data<T>(values)](int64_t entry) { return from[entry]; }, places);
   });
   const int64_t facts = pattern.facts.canonical() ? Facts::kCanonical : Facts::kValid;
   return {Entries(pointers, indices, {pattern.shape[dim], pattern.shape[1 - dim]}, facts), moved};
@@ -124,6 +127,10 @@ Sparse grouped_by(int dim, const Entries& pattern, const Tensor& values) {
   return largest <= std::numeric_limits<int32_t>::max()
              ? group_values<int32_t>(dim, pattern, compact(values))
              : group_values<int64_t>(dim, pattern, compact(values));
+}
+
+Sparse transposed(const Entries& pattern, const Tensor& values, int32_t* places) {
+  return group_values<int32_t>(1, pattern, compact(values), places);
 }
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CPU, m) { m.impl("_transpose", TORCH_BOX(&transpose)); }

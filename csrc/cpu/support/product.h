@@ -3,7 +3,7 @@
 
 #include "../../vector/kernels.h"
 #include "dense.h"
-#include "entries.h"
+#include "primitives.h"
 
 namespace sparsefix {
 
@@ -24,6 +24,14 @@ RowProduct<T, I> product_of(const Rows<I>& matrix, const Tensor& values, const D
           dense.width,
           nullptr,
           worth_prefetching(matrix.cols, dense.stride, sizeof(T))};
+}
+
+// The entries and rows in one task, for dense rows of this many bytes. A small product is worth
+// sharing too, in tasks down to a quarter of the usual size.
+template <class I>
+int64_t product_grain(const Rows<I>& matrix, int64_t row_bytes) {
+  const int64_t grain = std::max<int64_t>(256, (1 << 20) / (row_bytes + 64));
+  return std::clamp((matrix.count + matrix.rows) / 4 + 1, grain / 4, grain);
 }
 
 // The rows [first, last) of the product, each summed in the type of `sums` in the place it goes to.
@@ -74,5 +82,18 @@ struct Factors {
  private:
   Buffer<int64_t> numbers_;
 };
+
+// transpose.cpp. As `grouped_by` the columns, with int32 indices. Entry e goes to places[e].
+Sparse transposed(const Entries& pattern, const Tensor& values, int32_t* places);
+
+// The primitives that other product kernels run.
+Tensor sddmm(OptionalTensor pointers, Tensor indices, Shape shape, Tensor x, Tensor y,
+             int64_t facts);
+Tensor spmm_extreme(Tensor pointers, Tensor indices, Shape shape, Tensor values, Tensor dense,
+                    bool minimum, bool positions, int64_t facts);
+std::tuple<Tensor, Tensor, Tensor> spgemm(Tensor a_pointers, Tensor a_indices, Shape a_shape,
+                                          Tensor a_values, Tensor b_pointers, Tensor b_indices,
+                                          Shape b_shape, Tensor b_values, int64_t a_facts,
+                                          int64_t b_facts);
 
 }  // namespace sparsefix

@@ -8,7 +8,7 @@ import math
 import torch
 from torch import Tensor
 
-from ..._autograd.products import BLOCKS, LINEAR, SPMM_BY_COLUMNS, SPMV, product
+from ..._autograd.products import BLOCKS, LINEAR, SPMM_BY_COLUMNS, SPMV, has_blocks_kernel, product
 from ..._layouts.convert import by_rows, convert
 from ..._layouts.elements import elements, transposed
 from ..._layouts.parts import (
@@ -19,7 +19,6 @@ from ..._layouts.parts import (
     CSC,
     CSR,
     HALVES,
-    INT32_MAX,
     TRANSPOSED,
     Parts,
     from_coordinates,
@@ -28,6 +27,7 @@ from ..._primitives import calls, fused
 from ..._primitives.backends import is_gpu
 from ..._primitives.facts import VALID
 from ..._primitives.indexing import unravel
+from ..._primitives.owned import OwnedPattern, index_dtype
 from ..._primitives.pattern import Pattern
 from ..._torch.arrays import unmarked_view
 from ..._torch.state import is_symbolic, is_tracked
@@ -81,7 +81,7 @@ def _stacked_rows(a: Parts, b: Tensor) -> Parts:
         return Parts(CSR, p.shape, p, a.values)
     assert p.pointers is not None
     count = math.prod(a.batch)
-    dtype = p.indices.dtype if count * cols <= INT32_MAX else torch.int64
+    dtype = torch.promote_types(p.indices.dtype, index_dtype(count * cols))
     shifts = torch.arange(count, dtype=dtype, device=a.device)[:, None] * cols
     indices = (p.indices.view(count, -1) + shifts).flatten()
     grid = p.shape[0], count * cols
@@ -142,28 +142,36 @@ def _product(a: Parts, b: Tensor, reduce: str, by_columns: bool) -> Tensor:
     if a.layout in BLOCKED:
         if not is_few(a, max(a.shape), b.shape[1]):
             a = a if a.layout is BSR else convert(a, a.format._replace(layout=BSR))
-            if fused.serves(b):
-                return product(BLOCKS, a.pattern, a.values, b)
-            return _stacked_product(a.validated(), b)
+            if not has_blocks_kernel(a.values, b):
+                return _stacked_product(a.validated(), b)
+            return product(BLOCKS, (a.validated() if is_gpu(b) else a).pattern, a.values, b)
         a = elements(a)
     if by_columns and is_few(a, a.shape[0], b.shape[1]) and not is_gpu(b):
         return product(SPMM_BY_COLUMNS[a.layout is CSC], a.pattern, a.values, b)
     return calls.spmm(a.pattern, a.values, b, transpose=a.layout is CSC)
 
 
-def _stacked_product(a: Parts, b: Tensor) -> Tensor:
-    """Multiply blocks without a block kernel: row r of every block makes one CSR matrix."""
+def _unrolled(a: Parts, kind: type[Pattern]) -> Pattern:
+    """Return the CSR pattern with row 0 of every block, then row 1 of every block, and so on."""
     pointers, indices, (height, width) = a.pattern.pointers, a.pattern.indices, a.block
     assert pointers is not None
-    (rows, cols), lines = a.shape, a.pattern.shape[0]
-    dtype = torch.int32 if max(a.values.numel(), cols) <= INT32_MAX else torch.int64
-    steps = torch.arange(max(height + 1, width), dtype=dtype, device=b.device)
+    dtype = index_dtype(a.values.numel(), *a.shape)
+    steps = torch.arange(max(height + 1, width), dtype=dtype, device=a.device)
     columns = (indices.to(dtype)[:, None] * width + steps[:width]).flatten()
     starts = steps[: height + 1, None] * columns.shape[0]
     stacked = torch.cat([(starts[:-1] + pointers[:-1].to(dtype) * width).flatten(), starts[-1]])
-    pattern = Pattern(stacked, columns.repeat(height), (rows, cols), a.order_facts)
+    return kind(stacked, columns.repeat(height), a.shape, a.order_facts)
+
+
+def _stacked_product(a: Parts, b: Tensor) -> Tensor:
+    """Multiply blocks without a block kernel. A prepared matrix unrolls its pattern only once."""
+    p, width = a.pattern, b.shape[1]
+    if isinstance(p, OwnedPattern) and p.can_keep():
+        pattern = p.derive(a.block, lambda: _unrolled(a, OwnedPattern))
+    else:
+        pattern = _unrolled(a, Pattern)
     out = calls.spmm(pattern, a.values.transpose(0, 1).flatten(), b)
-    return out.view(height, lines, b.shape[1]).transpose(0, 1).reshape(rows, b.shape[1])
+    return out.view(a.block[0], p.shape[0], width).transpose(0, 1).reshape(a.shape[0], width)
 
 
 def _reduced(a: Parts, b: Tensor, reduce: str) -> Tensor:
