@@ -41,7 +41,7 @@ CALLS = {
         lambda a, b, x: a * x[1, 1],
     ],
     "mul.Scalar": [lambda a, b, x: torch.ops.aten.mul.Scalar(a, 3)],
-    "mm": [lambda a, b, x: a @ x],
+    "mm": [lambda a, b, x: a @ x, lambda a, b, x: x[:4] @ a, lambda a, b, x: a @ b],
     "mm.out": [lambda a, b, x: torch.mm(a, x, out=x)],
     "mv": [lambda a, b, x: a @ x[:, 1]],
     "bmm": [
@@ -51,6 +51,7 @@ CALLS = {
     "addmm": [
         lambda a, b, x: torch.addmm(x[0], a, x),
         lambda a, b, x: torch.addmm(x, a, x, beta=2, alpha=3),
+        lambda a, b, x: torch.addmm(x, x, a, alpha=0),
         lambda a, b, x: torch.addmm(x / 0 if x.is_floating_point() else x, a, x, beta=0),
     ],
     "addmm_": [lambda a, b, x: x.addmm_(a, x, beta=2)],
@@ -59,8 +60,11 @@ CALLS = {
     "addmv_": [lambda a, b, x: x[0].addmv_(a, x[0])],
     "addmv.out": [lambda a, b, x: torch.addmv(x[0], a, x[1], out=x[2])],
     "_sparse_addmm": [lambda a, b, x: torch.sparse.addmm(x, a, x)],
-    "_sparse_mm": [lambda a, b, x: torch.sparse.mm(a, x)],
-    "_sparse_mm.reduce": [lambda a, b, x: torch.sparse.mm(a, x, "mean")],
+    "_sparse_mm": [lambda a, b, x: torch.sparse.mm(a, x), lambda a, b, x: torch.sparse.mm(a, b)],
+    "_sparse_mm.reduce": [
+        lambda a, b, x: torch.sparse.mm(a, x, "mean"),
+        lambda a, b, x: torch.sparse.mm(a, x, "amin"),
+    ],
     "_to_dense": [lambda a, b, x: a.to_dense()],
     "coalesce": [lambda a, b, x: a.coalesce()],
     "_to_sparse": [lambda a, b, x: a.to_sparse()],

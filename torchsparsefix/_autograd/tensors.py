@@ -22,7 +22,7 @@ from .dense import stand_in
 from .expanded import sample_factor
 from .leaves import let_leaf_accumulate
 from .node import Rule, record
-from .saving import save_with_pattern, saved_with_pattern
+from .saving import savable, save_with_pattern, saved_with_pattern
 
 
 def save_outline(ctx: Any, parts: Parts) -> None:
@@ -113,6 +113,22 @@ def wrap(parts: Parts) -> Tensor:
 def sum_of(a: Tensor, b: Tensor) -> Tensor:
     """Add two sparse gradients, whether or not PyTorch is patched."""
     return wrap(accumulated(unwrap(a), unwrap(b)))
+
+
+def with_copied_pattern(operand: Any) -> Any:
+    """Relink a learnable sparse operand to a copy of its indices.
+
+    This is for an operand that stock does not save, so that a program may change it before the
+    backward pass. Our gradient needs its pattern.
+    """
+    tensor = operand.source if isinstance(operand, Parts) else None
+    if tensor is None or not is_tracked(operand.values):
+        return operand
+    parts = take_apart(tensor)
+    parts.pattern = calls.copy(operand.pattern)
+    parts = link(tensor, savable(parts))
+    parts.values = parts.values.to(operand.dtype)  # as autocast left it
+    return parts
 
 
 def with_separate_repeats(parts: Parts) -> Parts:

@@ -1,4 +1,4 @@
-"""Stock's rarer CPU products and solves, behind a check of the indices that they trust."""
+"""Stock's rarer CPU kernels, behind a check of the indices that they trust."""
 
 import functools
 from typing import Any
@@ -12,10 +12,11 @@ from ..._primitives import calls
 from ..._torch.library import Stock, parameters
 from ..._torch.state import hide_from_compiler
 
-_COO_KERNELS = """hspmm hspmm.out sspaddmm.out _sparse_mask_projection
+_COO_KERNELS = """hspmm hspmm.out sspaddmm.out narrow_copy _sparse_mask_projection
     _sparse_softmax_backward_data _sparse_log_softmax_backward_data"""
 # These count each repeated column separately, in any order.
 _REDUCING_KERNELS = "_sparse_mm_reduce_impl _sparse_mm_reduce_impl_backward"
+_SORTED_KERNELS = "_sparse_csr_sum.dim_dtype _sparse_csr_prod.dim_dtype select_copy.int"
 
 
 def _trustworthy(x: Any, needs_order: bool) -> Any:
@@ -50,6 +51,7 @@ OTHERS += [
     for names, key, needs_order in (
         (_COO_KERNELS, "SparseCPU", False),
         (_REDUCING_KERNELS, "SparseCsrCPU", False),
+        (_SORTED_KERNELS, "SparseCsrCPU", True),
     )
     for name in names.split()
 ]

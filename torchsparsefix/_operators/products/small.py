@@ -19,13 +19,18 @@ _FLOATS = (torch.float32, torch.float64)
 
 
 def reduced_mm(a: Tensor, b: Tensor, reduce: str = "sum") -> Result:
-    """Run ``torch.sparse.mm`` with a sum or a mean."""
+    """Run ``torch.sparse.mm`` with any reduction."""
     if reduce == "sum":
         return fast_paths.mm(a, b)  # type: ignore[no-any-return]
+    if reduce in ("amax", "amin"):
+        return fast_paths.extreme(a, b, reduce == "amin")  # type: ignore[no-any-return]
     return fast_paths.mean(a, b) if reduce == "mean" else None
 
 
 def _is_small(a: Tensor, b: Tensor) -> bool:
+    """Return True for a small dense product. That of two sparse factors is sparse."""
+    if a.layout is not torch.strided and b.layout is not torch.strided:
+        return False
     return a.dim() == 2 and a.shape[0] * (b.shape[1] if b.dim() > 1 else 1) <= _SMALL_RESULT
 
 
@@ -38,12 +43,12 @@ def added(multiply: Callable[..., Result]) -> Callable[..., Result]:
 
     def fast_path(c: Tensor, a: Tensor, b: Tensor, beta: Any = 1, alpha: Any = 1) -> Result:
         are_real = type(beta) in (int, float) and type(alpha) in (int, float)
-        if not (are_real and alpha and b.dtype in _FLOATS and _is_alike(c, b) and _is_small(a, b)):
+        if not (are_real and b.dtype in _FLOATS and _is_alike(c, b) and _is_small(a, b)):
             return None
         if (out := multiply(a, b)) is None:
             return None
         if alpha != 1:
-            out.mul_(alpha)
+            out.mul_(alpha) if alpha else out.zero_()  # which annihilates NaN
         if beta:
             return out.add_(c, alpha=beta)
         c.expand(out.shape)  # only its shape counts, since ``beta=0`` ignores NaN

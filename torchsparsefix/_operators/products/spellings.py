@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 from ..._autograd.dense import warn_of_dense_gradient
+from ..._autograd.tensors import with_copied_pattern
 from ..._dispatch.destinations import Destination
 from ..._dispatch.promotion import Array, Number, always, off_the_cpu, shared
 from ..._dispatch.record import AUTOGRAD_KEYS, SPARSE_KEYS, declare, operator
@@ -112,15 +113,24 @@ def added_mm(
     return addmm(input, mat1, mat2, beta, alpha)
 
 
-declare(
+@operator(
     "sparse_addmm",
-    added_mm,
     aten=["_sparse_addmm"],
     short={"_sparse_addmm": _ADDMM},
-    unsaved=(0, 2),
     title="`torch.sparse.addmm`",
     **_OURS_TO_DIFFERENTIATE,
 )
+def sparse_addmm(
+    input: Array,
+    mat1: Array,
+    mat2: Array,
+    *,
+    beta: Number = 1,
+    alpha: Number = 1,
+    dtype: torch.dtype,
+) -> Array:
+    _require_dims("addmm", mat1, mat2, (2, 2))
+    return addmm(with_copied_pattern(input), mat1, with_copied_pattern(mat2), beta, alpha)
 
 
 @operator(
@@ -151,14 +161,13 @@ _REDUCED = 'bool and integers for "mean"; complex for "amax" and "amin"'
     "sparse_mm",
     aten=["_sparse_mm", "_sparse_mm.reduce"],
     short={"_sparse_mm": fast_paths.mm, "_sparse_mm.reduce": small.reduced_mm},
-    unsaved=(1,),
     title="`torch.sparse.mm`, with `reduce`",
     refuses=_REDUCED,
     **_OURS_TO_DIFFERENTIATE | {"autocast": _is_lowered_by_stock},
 )
 def sparse_mm(a: Array, b: Array, reduce: str = "sum", *, dtype: torch.dtype) -> Array:
     _require_dims("torch.sparse.mm", a, b, (2, 2))
-    return matmul(a, b, reduce, keep_csc=True)
+    return matmul(a, with_copied_pattern(b), reduce, keep_csc=True)
 
 
 @operator(
