@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cases import embeddings, few, graphs, host, jobs, prepared, steps, whole
+from ..cases import embeddings, few, graphs, host, jobs, prepared, solves, steps, whole
 from ..cases import operators as cases
 from ..rivals.peers import SciPy
 from .results import ANY, STOCK
@@ -403,6 +403,17 @@ TABLES = [
     _row("table-optim", "`torchsparsefix.optim`", _table_steps(True), cpu=Target(4, 2)),
 ]
 
+SOLVES = [
+    _row(
+        key,
+        f"A Poisson solve of {solves.SIDE**2:,} unknowns{suffix}",
+        partial(solves.poisson, with_gradients=bool(suffix)),
+        baseline=Baseline("SciPy's `spsolve`", SciPy.name),
+        cpu=Target(round(1 / most, 2)),
+    )
+    for key, suffix, most in (("solve", "", 1.1), ("solve-gradients", " and both gradients", 1.3))
+]
+
 CLIFFS = [
     _row(
         "cliff-width-1", "CSR @ dense, width 1", partial(cases.unusual_product, width=1), least=0.5
@@ -434,4 +445,4 @@ ROWS = {
     row.key: row
     for row in (*SMALL_STEPS.values(), HOST, *PREPARED, PRUNED, *JOBS, *LAYERS, SET_UP, *WHOLE)
 }
-ROWS |= {row.key: row for row in (*(row for _, row in GEOMETRIC), *TABLES)}
+ROWS |= {row.key: row for row in (*(row for _, row in GEOMETRIC), *TABLES, *SOLVES)}

@@ -15,9 +15,9 @@ import torchsparsefix
 from examples import gcn
 from torchsparsefix._primitives import backends
 
-from ..cases import embeddings, few, footprint, graphs, jobs, prepared, small, whole
+from ..cases import embeddings, few, footprint, graphs, jobs, prepared, small, solves, whole
 from ..cases import operators as cases
-from ..rivals.peers import Peers
+from ..rivals.peers import Peers, SciPy
 from . import matrices, rows
 from .results import FORCED, STOCK, TINY, Results, Timing
 from .tables import threads_in_words, times
@@ -108,6 +108,9 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
     def table(build: Callable[..., Case], name: str) -> Case:
         return model_with_peers(partial(build, rows=round(embeddings.ROWS * options.share)), name)
 
+    def grid(build: Callable[..., Case], name: str) -> Case:
+        return build(max(2, round(solves.SIDE * (options.scale * options.share) ** 0.5)))
+
     others = [*rows.ROUTES, *rows.CLIFFS, *rows.PREPARED, *rows.JOBS, rows.SET_UP, *rows.ON_GRAPHS]
     groups: list[tuple[str, list[rows.Row], Callable[..., Case]]] = [
         (name, rows.OPERATIONS + ([*rows.DENSE, rows.HOST] if name == TINY else others), operation)
@@ -125,6 +128,8 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
         (whole.TRANSFORMER, [rows.TRANSFORMER], model_with_peers),
         ("skewed", rows.TABLES, table),
     ]
+    if any(isinstance(peer, SciPy) for peer in options.peers.members):
+        groups.append((solves.GRID, rows.SOLVES, grid))
     for threads in options.threads:
         for name, group, make in groups:
             for row in group:

@@ -188,7 +188,7 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         "Geometric means over the cases, in float32. Bold misses its target. The strongest is "
         f"each case's fastest other contender, with how often each was that. {_FLOOR_NOTE}",
         ("Job", "Against", "Speed-up", "Target", "x the strongest", "Worst case", _FLOOR),
-        _jobs(results, threads, [*rows.JOBS, *rows.LAYERS]),
+        _jobs(results, threads, [*rows.JOBS, *rows.LAYERS, *rows.SOLVES]),
     )
     yield _section(
         f"Set-up and a first product on {threads_in_words(threads)}",

@@ -88,6 +88,11 @@ def test_a_peer_that_is_not_installed_is_left_out(monkeypatch, capsys):
     assert f"Running without {Mkl.name}" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("row", rows.SOLVES, ids=lambda row: row.key)
+def test_a_solve_agrees_with_the_answer(row):
+    assert measure(row.variants[""](7)).seconds.keys() == {OURS, "SciPy"}
+
+
 def test_a_pruned_layer_agrees_with_the_dense_one(device):
     record = measure(prepared.pruned_layer(device, 0.9, 3, (20, 30)), device)
     assert record.seconds.keys() == {OURS, COPY, STOCK}

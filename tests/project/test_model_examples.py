@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from examples import gcn, gradual_pruning, graph_transformer, prune_transformer
+from examples import gcn, gradual_pruning, graph_transformer, inverse_problem, prune_transformer
 
 from .printed import numbers
 
@@ -39,3 +39,9 @@ def test_compiled_graph_transformer_learns(capsys):
     output = capsys.readouterr().out
     losses = numbers("loss ", output)
     assert losses[-1] < losses[0] * 0.7 and numbers("accuracy ", output)[0] > 70
+
+
+def test_gradient_descent_through_a_solve_recovers_the_conductivity(capsys):
+    inverse_problem.main(side=10, steps=100)
+    errors = numbers("off by ", capsys.readouterr().out)
+    assert errors[0] > 15 and errors[-1] < 3
