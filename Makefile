@@ -12,7 +12,7 @@ PIP = $(PYTHON) -m pip --quiet --quiet --disable-pip-version-check # errors only
 # The package is installed by then, so this fetches only the extra's requirements.
 extra = @echo "Installing what $(1) needs" && $(PIP) install "torchsparsefix[$(1)]"
 
-.PHONY: demo test sweeps programs lint bench sanitize build wheel
+.PHONY: demo test sweeps programs lint bench sanitize arm build wheel
 
 demo: build
 	$(PYTHON) examples/gcn.py
@@ -44,6 +44,9 @@ bench: build
 sanitize: build
 	$(call extra,test)
 	bash tools/sanitize.sh
+
+arm: $(filter $(CURDIR)/.venv/%,$(dir $(PYTHON))ready)
+	bash tools/arm.sh
 
 # Both libraries, for every GPU from Turing on. It needs neither a GPU nor a CUDA torch.
 wheel: $(filter $(CURDIR)/.venv/%,$(dir $(PYTHON))ready)
