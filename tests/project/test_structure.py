@@ -1,6 +1,7 @@
-"""Where things may be written: private names in one folder, and one table of what is supported."""
+"""Where things may be written: one gate, one table of stock's calls, and so on."""
 
 import ast
+import dataclasses
 import re
 import subprocess
 import sys
@@ -11,6 +12,8 @@ import torch
 
 import torchsparsefix
 from tools import tables
+from torchsparsefix._dispatch.record import OPERATORS, Operator
+from torchsparsefix._stock.table import ROWS
 
 PACKAGE = Path(torchsparsefix.__file__).parent
 ROOT = Path(__file__).parents[2]
@@ -36,6 +39,73 @@ def private_names(source):
                 path = f"{getattr(node, 'module', '')}.{alias.name}".strip(".")
                 if re.match(r"torch\b.*\._", path):
                     yield path
+
+
+def modules_with(pattern, folder=PACKAGE):
+    """The files under `folder` whose code, less its docstrings and comments, matches."""
+
+    def code(path):
+        tree = ast.parse(path.read_text())
+        for node in ast.walk(tree):
+            if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
+                node.value.value = None
+        return ast.unparse(tree)
+
+    paths = [path for path in folder.rglob("*.py") if re.search(pattern, path.read_text())]
+    return {path.relative_to(folder).as_posix() for path in paths if re.search(pattern, code(path))}
+
+
+def test_only_the_gate_runs_an_operator():
+    assert modules_with(r"\bComputation\(") == {"_dispatch/gate.py"}
+    assert modules_with(r"\.function\(") == {"_dispatch/computation.py"}
+    entries = {f"_dispatch/{name}.py" for name in ("overrides", "mode", "direct")}
+    assert modules_with(r"\bGate\(") == {*entries, "_prepared/functions.py"}
+
+
+def test_one_table_says_what_stock_serves():
+    assert {name.partition("/")[0] for name in modules_with(r"@serves\(|\bRow\(")} == {"_stock"}
+    assert modules_with(r"\.serves\(\*") == {"_dispatch/gate.py", "_dispatch/routes.py"}
+    assert not [x.name for x in dataclasses.fields(Operator) if "stock" in x.name]
+    known = {name for x in OPERATORS.values() for name in (x.name, x.family)}
+    assert {name for row in ROWS for name in row.operators.split()} <= known
+
+
+def test_no_call_tries_stock_and_swallows_its_error():
+    def calls_stock(node):
+        called = (ast.unparse(x.func) for x in ast.walk(node) if isinstance(x, ast.Call))
+        return any(re.search(r"\b(stock|run_stock|_leave|boxed)$", name) for name in called)
+
+    def swallows(node):
+        if isinstance(node, ast.With):
+            return "suppress" in ast.unparse(node.items[0]) and calls_stock(node)
+        is_caught = isinstance(node, ast.Try) and any(
+            not isinstance(handler.body[-1], ast.Raise) for handler in node.handlers
+        )
+        return is_caught and any(map(calls_stock, node.body))
+
+    assert swallows(ast.parse("try:\n stock(a)\nexcept RuntimeError:\n pass").body[0])
+    trees = {path.name: ast.parse(path.read_text()) for path in PACKAGE.rglob("*.py")}
+    assert [name for name, tree in trees.items() if any(map(swallows, ast.walk(tree)))] == []
+
+
+def test_one_module_asks_who_is_calling():
+    stack = r"_getframe|inspect\.(stack|currentframe)|f_back|extract_stack"
+    assert modules_with(stack) == {"_stock/formulas.py"}
+    assert modules_with(r"\bcurrent_node\b|graph_task") == {"_stock/formulas.py", "_torch/state.py"}
+
+
+def test_there_are_few_autograd_nodes():
+    count = sum(
+        "autograd.Function" in ast.unparse(base)
+        for path in PACKAGE.rglob("*.py")
+        for node in ast.walk(ast.parse(path.read_text()))
+        for base in getattr(node, "bases", ())
+    )
+    assert 0 < count <= 13
+
+
+def test_no_test_file_imports_another():
+    assert modules_with(r"(?m)^\s*(from|import) .*\btest_\w+", ROOT / "tests") == set()
 
 
 def test_the_search_finds_private_names():

@@ -3,7 +3,8 @@
 | Module | Job |
 |---|---|
 | `record` | What an operator declares, and the registry of all of them |
-| `gate` | Decides on the fast path, stock, autocast and autograd, and calls the function |
+| `gate` | Decides between the fast path, stock and our function, and whether autograd records |
+| `computation` | Takes the operands apart, applies autocast and promotion, and calls the function |
 | `arguments` | Binds PyTorch's arguments to a function's, and turns its result into tensors |
 | `overrides`, `mode`, `direct` | The entries: ATen's operators, `sparse_mode()`, and `ops` |
 | `destinations`, `writes` | The rules of in-place and ``out=`` calls, and their writes |

@@ -28,8 +28,6 @@ class Override(NamedTuple):
 OTHERS: list[Override] = []
 
 
-SHIMS: list[Any] = []
-
 # These change a tensor's outline and not its elements, or are steps of our own writes.
 _UNGUARDED = ("aten::_", "aten::resize", "aten::sparse_resize", "aten::copy_sparse")
 

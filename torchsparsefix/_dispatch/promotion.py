@@ -52,15 +52,18 @@ def promoted(a: Operand, b: Operand, *others: Any, **options: Any) -> torch.dtyp
 
 def shared(first: Array, *others: Any, **options: Any) -> torch.dtype:
     """Return the dtype of a product, whose operands must agree as dense ones must."""
-    dtype = first.dtype
+    array: Any = first.values if type(first) is Parts else first
+    dtype, is_cpu = array.dtype, array.is_cpu
     for other in (*others, *options.values()) if options else others:
-        if isinstance(other, Array):
-            require_same_device(first, other)
-            if other.dtype is not dtype:
+        array = other.values if type(other) is Parts else other
+        if isinstance(array, Tensor):
+            if not (is_cpu and array.is_cpu):
+                require_same_device(first, other)
+            if array.dtype is not dtype:
                 raise RuntimeError(
-                    f"the operands must have the same dtype, but got {dtype} and {other.dtype}"
+                    f"the operands must have the same dtype, but got {dtype} and {array.dtype}"
                 )
-    return dtype
+    return dtype  # type: ignore[no-any-return]
 
 
 def always(*operands: Any, **options: Any) -> bool:
@@ -78,14 +81,20 @@ def _cast(operand: Any, dtype: torch.dtype) -> Any:
     if isinstance(operand, Parts):
         values = operand.values.to(dtype)
         return Parts(operand.layout, operand.shape, operand.pattern, values, operand.source)
-    return operand.to(dtype) if isinstance(operand, Tensor) else operand
+    return operand.to(dtype)
 
 
 def autocast(
-    factors: list[Any], options: dict[str, Any], lowers_alike: bool
+    operands: list[Any], options: dict[str, Any], lowers_alike: bool, has_masks: bool
 ) -> tuple[list[Any], dict[str, Any]]:
-    """Return the arguments in autocast's dtype. `lowers_alike` is the record's autocast rule."""
-    arrays = [x for x in (*factors, *options.values()) if isinstance(x, Array)]
+    """Return the arguments in autocast's dtype.
+
+    `lowers_alike` is the answer of the record's autocast rule, and `has_masks` is its field.
+    """
+    kind = Tensor if has_masks else Array
+    arrays = [x for x in (*operands, *options.values()) if isinstance(x, kind)]
+    if not arrays:
+        return operands, options
     device, dtypes = arrays[0].device.type, {array.dtype for array in arrays}
     if not (
         torch.amp.is_autocast_available(device)
@@ -93,9 +102,13 @@ def autocast(
         and all(dtype.is_floating_point and dtype is not torch.float64 for dtype in dtypes)
         and (lowers_alike or len(dtypes) > 1)
     ):
-        return factors, options
+        return operands, options
     dtype = torch.get_autocast_dtype(device)
-    return [_cast(x, dtype) for x in factors], {k: _cast(x, dtype) for k, x in options.items()}
+
+    def lowered(x: Any) -> Any:
+        return _cast(x, dtype) if isinstance(x, kind) else x
+
+    return [*map(lowered, operands)], {name: lowered(x) for name, x in options.items()}
 
 
 def from_numpy(value: Any) -> Any:

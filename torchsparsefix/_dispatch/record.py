@@ -56,27 +56,19 @@ class Operator:
     recorded: Function | None = None
     # Sees an override's arguments first, even those that go to stock, to warn or to refuse.
     advice: Callable[..., None] | None = None
-    # Says which of an override's calls stock gets right, and so keeps on every device. It takes
-    # their tensors, and `out`: the destination or None.
-    left_to_stock: Callable[..., bool] | None = None
     # Whether to sort a tracked COO operand first, since its gradient has to be sorted anyway.
     sorts: bool = False
     # The operands that stock does not save, and that may therefore change before the backward
     # pass. Our gradient needs their pattern, so it gets a copy.
     unsaved: Sequence[int] = ()
-    # How many leading operands give only their pattern, and so take no part in autocast.
-    masks: int = 0
-    # Where the operands that take part in autocast end, if a mask follows them.
-    factors_end: int | None = None
+    # Whether its sparse operands are only patterns or masks, and so take no part in autocast.
+    has_masks: bool = False
     # Whether it makes a sparse tensor from dense ones, and so has no sparse operand.
     creates: bool = False
-    # Takes the call's own arguments, and says whether stock is right if it runs at all, on any
-    # device. Unlike `left_to_stock`, `function` then serves what stock refuses, in the mode too.
-    stock_first: Callable[..., bool] | None = None
-    # Says from the same arguments whether dense PyTorch's result is a view of the first.
+    # Says from the call's arguments whether dense PyTorch's result is a view of the first.
     view: Callable[..., bool] | None = None
 
-    # The name that the GPU's table of routes knows it by, if not its own.
+    # A second name under which the table of stock's calls lists it, such as "unary".
     family: str = ""
 
     # For the manual: what it is called there, and the dtypes that it refuses.

@@ -5,13 +5,12 @@ from typing import Any
 
 import torch
 
-from ..._dispatch.overrides import OTHERS, SHIMS, Override
+from ..._dispatch.overrides import OTHERS, Override
 from ..._dispatch.promotion import Array
 from ..._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, Function, operator
 from ..._layouts.elements import broadcast, broadcast_shapes
 from ..._layouts.parts import CSR, Parts, Unsupported
 from ..._layouts.tensors import put_together, take_apart
-from ..._stock import shims
 from ..._stock.shims import has_equal_arrays
 from ..._torch.arrays import new_compressed
 from ..._torch.library import Stock
@@ -68,7 +67,6 @@ def _shallow_copy_test(stock: Stock) -> Function:
     return test
 
 
-SHIMS += shims.SHIMS  # type: ignore[arg-type]
 OTHERS += [
     Override(SHALLOW_COPY_TEST, key, _shallow_copy_test)
     for key in (*AUTOGRAD_KEYS, *SPARSE_KEYS)

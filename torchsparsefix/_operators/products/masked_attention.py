@@ -142,7 +142,7 @@ def _warn_if_all_hidden(bias: Tensor) -> None:
     "attention",
     mode=["scaled_dot_product_attention"],
     autocast=always,
-    factors_end=3,
+    has_masks=True,
     title="`F.scaled_dot_product_attention`, with a sparse mask",
     refuses="integers, complex",
 )

@@ -21,7 +21,7 @@ from ..conversion.layouts import require_sparse
     "sddmm",
     schemas=["sddmm(Tensor pattern, Tensor x, Tensor y)"],
     autocast=always,
-    masks=1,
+    has_masks=True,
     title="`ops.sddmm`",
 )
 def sddmm(pattern: Parts, x: Array, y: Array) -> Parts:
