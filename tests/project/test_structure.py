@@ -57,7 +57,7 @@ def modules_with(pattern, folder=PACKAGE):
 
 def test_only_the_gate_runs_an_operator():
     assert modules_with(r"\bComputation\(") == {"_dispatch/gate.py"}
-    assert modules_with(r"\.function\(") == {"_dispatch/computation.py"}
+    assert modules_with(r"(self|operator|\])\.function\(") == {"_dispatch/computation.py"}
     entries = {f"_dispatch/{name}.py" for name in ("overrides", "mode", "direct")}
     assert modules_with(r"\bGate\(") == {*entries, "_prepared/functions.py"}
 

@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from .._layouts.parts import is_sparse
+from .._torch.checkpoints import Recomputation, function_modes
 from .._torch.state import hide_from_compiler
 from .gate import Entry, Gate
 from .promotion import Number
@@ -79,6 +80,23 @@ def _enter(func: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     return func(*args, **kwargs)
 
 
+def _recomputed_alike(function: Callable[..., Any]) -> Callable[..., Any]:
+    """Make a checkpoint that is taken in the mode recompute in it, though backward runs outside."""
+    is_in_mode = any(isinstance(mode, _SparseMode) for mode in function_modes())
+    return _in_mode(function) if is_in_mode else function
+
+
+def _in_mode(function: Callable[..., Any]) -> Callable[..., Any]:
+    def run(*args: Any, **options: Any) -> Any:
+        with sparse_mode():
+            return function(*args, **options)
+
+    return run
+
+
+_CHECKPOINTS = Recomputation(_recomputed_alike)
+
+
 @contextlib.contextmanager
 def sparse_mode() -> Iterator[None]:
     """Give PyTorch's own calls sparse gradients, in this thread, in a block or as a decorator.
@@ -86,7 +104,8 @@ def sparse_mode() -> Iterator[None]:
     Outside it, ``A @ X`` gives a learnable sparse ``A`` a dense gradient, as in unpatched PyTorch.
     Inside, every supported call gives a sparse operand a gradient at its stored entries, in every
     layout, and products broadcast batches. `reshape`, `flatten`, `contiguous` and `einsum` of
-    sparse tensors work only here. The backward pass may run after the block.
+    sparse tensors work only here. The backward pass may run after the block, and a checkpoint
+    that is taken inside it recomputes in the mode.
 
     Returns:
         A context manager. Blocks may nest, and dense calls inside them are unchanged.
@@ -97,5 +116,6 @@ def sparse_mode() -> Iterator[None]:
     >>> weight.grad.values()
     tensor([12., 12.])
     """
-    with _SparseMode():
+    is_compiling = torch.compiler.is_compiling()  # the compiler has checkpoints of its own
+    with contextlib.nullcontext() if is_compiling else _CHECKPOINTS.watching(), _SparseMode():
         yield

@@ -15,6 +15,7 @@ import torch
 from torch import Tensor
 
 from .._layouts.parts import COO, Shape, Unsupported
+from .._torch.loading import OLD_FORMAT_READER
 from .._torch.state import ENGINE_METHOD, current_node, node_number
 
 _PACKAGE = __name__.partition(".")[0] + "."
@@ -126,6 +127,14 @@ def stack_level() -> int:
     while frame is not None and _is_ours(frame):
         frame, level = frame.f_back, level + 1
     return level
+
+
+def is_reading_old_format() -> bool:
+    """Return True while `torch.load` reads its old format, whose tensors are filled last."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code is not OLD_FORMAT_READER.__code__:
+        frame = frame.f_back
+    return frame is not None
 
 
 def _is_ours(frame: FrameType) -> bool:

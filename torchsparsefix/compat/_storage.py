@@ -13,8 +13,8 @@ from .._primitives.facts import UNIQUE
 from .._primitives.indexing import expand
 from .._primitives.owned import OwnedPattern
 from .._primitives.pattern import Pattern
+from .._stock.formulas import is_reading_old_format
 from .._torch.autograd import version_of
-from .._torch.loading import is_reading_old_format
 from .._torch.tracing import unobserved
 from ._entries import Sizes, require_layout, require_values, sorted_pattern
 from ._functions import coalesce
