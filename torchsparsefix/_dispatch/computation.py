@@ -11,7 +11,7 @@ from torch import Tensor
 from .._autograd.saving import savable
 from .._autograd.tensors import link
 from .._layouts.parts import COO, SPARSE, Parts
-from .._layouts.tensors import take_apart, with_own_pattern
+from .._layouts.tensors import take_apart
 from .._primitives import calls
 from .._torch.state import is_autocasting, without_autocast
 from .._torch.subclass import Operand
@@ -87,11 +87,11 @@ class Computation:
                 parts = take_apart(x, checks)
                 if checks:
                     calls.inspect(parts.pattern)
-                x = self._tracked(x, parts, len(operands)) if is_tracked else parts
+                x = self._tracked(x, parts) if is_tracked else parts
             operands.append(x)
         return operands
 
-    def _tracked(self, tensor: Tensor, parts: Parts, slot: int) -> Parts:
+    def _tracked(self, tensor: Tensor, parts: Parts) -> Parts:
         """Return an operand's parts for a call that autograd records."""
         parts = savable(parts)
         if not tensor.requires_grad:
@@ -99,8 +99,6 @@ class Computation:
             return parts
         if self.operator.sorts and parts.layout is COO:
             parts = parts.canonical()
-        if slot in self.operator.unsaved:
-            parts.pattern = with_own_pattern(parts).pattern
         return link(tensor, parts)
 
     def _compute(

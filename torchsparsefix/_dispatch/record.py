@@ -58,9 +58,6 @@ class Operator:
     advice: Callable[..., None] | None = None
     # Whether to sort a tracked COO operand first, since its gradient has to be sorted anyway.
     sorts: bool = False
-    # The operands that stock does not save, and that may therefore change before the backward
-    # pass. Our gradient needs their pattern, so it gets a copy.
-    unsaved: Sequence[int] = ()
     # Whether its sparse operands are only patterns or masks, and so take no part in autocast.
     has_masks: bool = False
     # Whether it makes a sparse tensor from dense ones, and so has no sparse operand.
