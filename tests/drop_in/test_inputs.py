@@ -1,5 +1,6 @@
 """Unusual operands that stock takes: empty ones of other dimensions, and mixed index dtypes."""
 
+import pytest
 import torch
 
 from torchsparsefix import ops
@@ -93,3 +94,11 @@ def test_mixed_index_dtypes_pass_gradients_on(dtypes, layout, multiply):
     x = features().requires_grad_()
     multiply(_mixed(layout, *dtypes), x).backward(features() + 1)
     torch.testing.assert_close(x.grad, dense().T @ (features() + 1))
+
+
+def test_scaling_in_place_follows_no_index_and_passes_a_bad_one_on():
+    a = torch.sparse_csr_tensor([0, 1], [9], [3.0], (1, 2))
+    assert a.mul_(2).values().tolist() == [6]
+    for call in (a.to_dense, lambda: a.mul_(torch.ones(1, 1))):
+        with pytest.raises(RuntimeError, match=r"col_indices\[0\] is 9"):
+            call()

@@ -50,7 +50,7 @@ def _scale_into(out: Destination, a: Operand, b: Operand, *, dtype: torch.dtype)
     if isinstance(b, Tensor) and b.dim():
         if broadcast_shapes(a.shape, b.shape) != a.shape:
             return False
-        b = sample_factor(b, a).to(dtype)
+        b = sample_factor(b, a.validated()).to(dtype)
     if a.is_flagged and not is_gpu(a.values) and not a.validated().is_flagged:
         set_coalesced(out.tensor, False)
     a.values.mul_(b.clone() if isinstance(b, Tensor) else b)
