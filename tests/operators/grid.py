@@ -11,6 +11,7 @@ from . import cases, value_cases
 from .attention_cases import attentions
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
 from .indexing_rows import INDEXING_ROWS
+from .moment_rows import MOMENT_ROWS
 from .solve_rows import SOLVE_ROWS
 from .spellings import Spelling, spellings
 
@@ -78,6 +79,7 @@ ROWS = {
     "attention": [attentions],
     **SOLVE_ROWS,
     **INDEXING_ROWS,
+    **MOMENT_ROWS,
     "diagonal_copy": INDEXING_ROWS["diagonal"][:1],
 }
 

@@ -3,6 +3,8 @@
 These calls only move elements, so the same call on the mask of stored elements gives the structure.
 """
 
+import math
+
 import torch
 import torch.nn.functional as F
 
@@ -115,6 +117,66 @@ def _einsums(rng, device):
             yield Case((equation, a, b), torch.einsum(equation, a.dense, b.dense), stored)
 
 
+def _picked(rng, device):
+    for a in _samples(rng, device, SHAPES[:3] * 2):
+        dim = rng.randrange(-a.dense.dim(), a.dense.dim())
+        shape = [rng.randint(1, size) for size in a.dense.shape]
+        shape[dim] = 7
+        numbers = [rng.randrange(a.dense.shape[dim]) for _ in range(math.prod(shape))]
+        index = T(numbers).view(shape)
+        yield Case((a, dim, index.to(device)), a.dense.gather(dim, index))
+
+
+def _best(rng, device):
+    for a in _samples(rng, device, SHAPES[:3] * 3):
+        dim = rng.randrange(-a.dense.dim(), a.dense.dim())
+        given = rng.randint(0, a.dense.shape[dim]), dim, rng.random() < 0.5
+        if a.dense.dtype is not torch.bool and not a.dense.is_complex():
+            yield Case((a, *given), a.dense.topk(*given).values)
+
+
+def _krons(rng, device):
+    for a in _samples(rng, device, SHAPES):
+        shape, dtype = rng.choice([(2, 2), (3,)]), rng.choice([a.dense.dtype, torch.float64])
+        b = sparse_sample(rng, FORMS[0], shape, dtype, device=device)
+        b = dense_sample(rng, shape, dtype, device=device) if rng.random() < 0.3 else b
+        x, y = rng.sample([a, b], 2)
+        if len(a.dense.shape) < 3 or _is_coo(a):  # a compressed batch would be padded
+            dense = [z.dense.contiguous() for z in (x, y)]
+            stored = torch.kron(x.stored.contiguous(), y.stored.contiguous())
+            yield Case((x, y), torch.kron(*dense), stored, is_exact=False)
+
+
+def _added_slices(rng, device):
+    for source in _samples(rng, device, SHAPES[:3] * 2):
+        shape, dtype = list(source.dense.shape), source.dense.dtype
+        dim = rng.randrange(len(shape))
+        index = T([rng.randrange(3) for _ in range(shape[dim])])
+        shape[dim] = 3
+        a = dense_sample(rng, tuple(shape), dtype, device=device)
+        if rng.random() < 0.3 and not source.tensor.dense_dim():
+            a = sparse_sample(rng, FORMS[0], tuple(shape), dtype, device=device)
+        stored = a.stored.index_add(dim, index, source.stored) if _is_coo(a) else None
+        want = a.dense.index_add(dim, index, source.dense)
+        yield Case((a, dim, index.to(device), source), want, stored, is_exact=False)
+
+
+def _filled_diagonals(rng, device):
+    for a in _samples(rng, device, [MATRIX, (6, 2), (4, 4)] * 2):
+        value, wrap = rng.choice([0, 1]), rng.random() < 0.5
+        stored = a.stored.clone().fill_diagonal_(True, wrap) if value else a.stored
+        is_elementwise = a.tensor.layout in (COO, torch.sparse_csr) and not a.tensor.dense_dim()
+        if is_elementwise or not value:
+            want = a.dense.contiguous().clone().fill_diagonal_(value, wrap)
+            yield Case((a, value, wrap), want, stored, is_canonical=False)
+
+
+def _looked_up(rng, device):
+    for a in _samples(rng, device, [MATRIX] * 2):
+        ids = rng.choice([T([3, 0, 3]), T([[1, 2], [2, 0]])])
+        yield Case((ids.to(device), a), a.dense[ids], a.stored[ids])
+
+
 def _index_select(a, dim, index):
     return a.index_select(dim, index)
 
@@ -187,6 +249,12 @@ INDEXING_ROWS = {
     "cat": joins(torch.cat, (), (1,), (-1,)),
     "stack": joins(torch.stack, (), (1,), (-1,)),
     "block_diag": joins(aten.block_diag, (), (), shapes=[MATRIX, VECTOR]),
+    "kron": [_krons],
+    "gather": [_picked],
+    "topk": [_best],
+    "index_add": [_added_slices],
+    "fill_diagonal_": [_filled_diagonals],
+    "embedding": [_looked_up],
     "copy": [_copies],
     "einsum": [_einsums],
 }
@@ -218,11 +286,17 @@ def _by_type_of_dim(spelling):
     return spelling._replace(accepts=accepts) if spelling.kind == "plain" else spelling
 
 
+def _on_a_copy(spelling):
+    return spelling._replace(call=lambda a, *given: spelling.call(a.detach().clone(), *given))
+
+
 ADAPTERS.update(
     dict.fromkeys(["cat", "stack", "einsum"], _takes_anything),
     **dict.fromkeys(["unbind", "split", "chunk"], _last_piece),
     reversed_dims=_property("T"),
     matrix_transpose=_property("mT"),
     block_diag=_spread,
+    fill_diagonal_=_on_a_copy,
+    embedding=lambda spelling: spelling if "functional" in spelling.name else None,
     squeeze=_by_type_of_dim,
 )

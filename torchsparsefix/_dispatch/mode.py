@@ -42,7 +42,8 @@ def register() -> None:
 
 @functools.cache
 def _gate(operator: Operator) -> Gate:
-    return Gate(operator, Entry.MODE, operator.name)
+    writes = "self" if operator.name.endswith("_") else None
+    return Gate(operator, Entry.MODE, operator.name, writes=writes)
 
 
 def operator_of(func: Callable[..., Any]) -> str | None:

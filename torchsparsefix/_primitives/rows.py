@@ -32,7 +32,6 @@ Choice = range | Tensor
 
 # The differentiable forms of `spread` and `total`. The `_autograd` package fills it.
 RECORDED: dict[str, Callable[..., Any]] = {}
-REDUCED_DTYPES = (torch.float32, torch.float64, torch.int64, torch.bool)
 
 
 class Reduction(enum.IntEnum):
@@ -73,6 +72,11 @@ _align = _define(
     "(Tensor, Tensor, Tensor, Tensor, bool)",
 )
 _find = _define("_find", f"{_PATTERN}, Tensor rows, Tensor columns, int facts", "Tensor")
+_top = _define(
+    "_top",
+    "Tensor pointers, Tensor indices, int[] shape, Tensor values, int k, bool largest, int facts",
+    "Tensor",
+)
 _spread = _define("_spread", f"{_PATTERN}, Tensor vector, int axis, int facts", "Tensor")
 _reduce = _define(
     "_reduce",
@@ -109,6 +113,14 @@ def _payload(values: Tensor) -> Tensor | None:
     return (
         values if values.dim() == 1 and values.is_contiguous() and not is_tracked(values) else None
     )
+
+
+def _for_kernel(values: Tensor) -> Tensor:
+    """Detach real values, and widen them to a dtype that the reducing kernels take."""
+    values = values.detach() if values.requires_grad else values
+    if values.dtype in (torch.float32, torch.float64, torch.int64, torch.bool):
+        return values
+    return values.float() if values.dtype.is_floating_point else values.long()
 
 
 def _entries(
@@ -190,6 +202,11 @@ def find(p: Pattern, rows: Tensor, columns: Tensor) -> Tensor:
     return _find(p.pointers, p.indices, p.shape, rows, columns, p.facts)  # type: ignore[no-any-return]
 
 
+def top(p: Pattern, values: Tensor, k: int, *, largest: bool) -> Tensor:
+    """Return the columns of each compressed row's `k` best elements, unstored zeros included."""
+    return _top(p.pointers, p.indices, p.shape, _for_kernel(values), k, largest, p.facts)  # type: ignore[no-any-return]
+
+
 def spread(p: Pattern, vector: Tensor, axis: int) -> Tensor:
     """Give each entry the element of `vector` at its row (axis 0) or its column, differentiably."""
     if is_tracked(vector):
@@ -201,7 +218,7 @@ def total(p: Pattern, values: Tensor, axis: int) -> Tensor:
     """Sum each row (axis 0) or each column, differentiably. It is the adjoint of `spread`."""
     if is_tracked(values):
         return RECORDED["total"](values, p, axis)  # type: ignore[no-any-return]
-    return reduce(p, values, axis, Reduction.SUM)[0]
+    return reduce(p, values, axis, Reduction.SUM)[0].to(values.dtype)
 
 
 def reduce(
@@ -209,9 +226,9 @@ def reduce(
 ) -> tuple[Tensor, Tensor]:
     """Reduce each row (axis 0) or each column, with no gradient. Extremes count unstored zeros.
 
-    The first result has the values' dtype if that is floating-point, and otherwise int64, as counts
-    do. With `details`, an extreme's second result is its first position in each line. A sum's lists
-    the lines that have entries, and its first result then leaves out the others.
+    The first result is float32 or float64 for floating-point values, and otherwise int64, as
+    counts are. With `details`, an extreme's second result is its first position in each line. A
+    sum's lists the lines that have entries, and its first result then leaves out the others.
     """
-    values = values.detach() if values.requires_grad else values
+    values = _for_kernel(values)
     return _reduce(p.pointers, p.indices, p.shape, values, axis, reduction, details, p.facts)  # type: ignore[no-any-return]

@@ -45,12 +45,16 @@ PLAIN = {
     "stack": lambda a: torch.stack([a, a * 2]),
     "stack last": lambda a: torch.stack([a, a * 2], -1),
     "block_diag": lambda a: torch.block_diag(a, a[:2]),
+    "index_add": lambda a: a.index_add(0, ROWS[:3], a[:3] * 2),
     "expand": lambda a: a.expand(2, -1, -1),
 }
 IN_THE_MODE = {
     "reshape": lambda a: a.reshape(-1, 2, a.shape[0]),
     "flatten": lambda a: a.flatten(),
     "contiguous": lambda a: a.contiguous(),
+    "kron": lambda a: torch.kron(a[:2, :2] * 2, a),
+    "gather": lambda a: a.gather(1, COLS.view(2, 2)),
+    "embedding": lambda a: F.embedding(ROWS[:3], a),
     "einsum": lambda a: torch.einsum("ij,kj->ki", a, torch.ones(2, a.shape[1], dtype=a.dtype)),
     "einsum of two": lambda a: torch.einsum("ij,ij->i", a, a),
     "einsum of one": lambda a: torch.einsum("ij->j", a),

@@ -1,6 +1,7 @@
 """Joins several tensors into one. The result has the first sparse operand's layout."""
 
 import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -8,7 +9,7 @@ import torch
 
 from ..._dispatch.promotion import Array, require_same_device
 from ..._dispatch.record import operator
-from ..._layouts.elements import elements
+from ..._layouts.elements import broadcast, elements, with_dims
 from ..._layouts.parts import CSC, Format, Parts, Shape, from_coordinates
 from ..._primitives import rows
 from ..._primitives.facts import VALID
@@ -104,6 +105,26 @@ def stack(tensors: Sequence[Array], dim: int = 0) -> Parts:
     a = _placed([inserted(x, dim, 0, 1) for x in _alike(tensors, dim - 1)], [dim])
     is_kept = a.dense_dim == like.dense_dim and dim < sparse_dim(a) - 2
     return result_of(a, tensors, like if is_kept else None)
+
+
+@operator("kron", mode=["kron"], title="`kron`, in the mode")
+def kron(input: Array, other: Array) -> Parts:
+    """Multiply every stored element of one tensor by every one of the other."""
+    require_same_device(input, other)
+    dims, dtype = max(input.dim(), other.dim()), torch.promote_types(input.dtype, other.dtype)
+    a, b = (
+        broadcast(listed(x, x.dim() - 1), with_dims(x.shape, dims)).canonical()
+        for x in (input, other)
+    )
+    shape = tuple(x * y for x, y in zip(a.shape, b.shape, strict=True))
+    if math.prod(shape) >= 2**63:
+        raise RuntimeError(f"the shape {list(shape)} has too many elements")
+    starts = a.pattern.indices * a.pattern.indices.new_tensor(b.shape)[:, None]
+    coords = (starts[:, :, None] + b.pattern.indices[:, None]).flatten(1)
+    values = (a.values.to(dtype)[:, None] * b.values.to(dtype)).flatten()
+    like = _format([input, other])
+    product = from_coordinates(coords, values, shape, VALID)
+    return result_of(product, [input, other], None if like.dense_dim else like)
 
 
 @operator("block_diag", aten=["block_diag"], mode=["block_diag"], title="`block_diag`")

@@ -7,7 +7,6 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
-from ..._dispatch.destinations import Destination
 from ..._dispatch.promotion import Array
 from ..._dispatch.record import operator
 from ..._layouts.dense import densify
@@ -190,27 +189,11 @@ def index(input: Array, indices: Sequence[Array | None]) -> Array:
     return result_of(reshaped(a, (*before, *shape, *after)), [input], None)
 
 
-def _index_select_gradient(
-    zeros: Array, dim: int, index: Tensor, grad: Array, *, alpha: Any = 1
-) -> Parts:
-    """Serve the `index_add_` of PyTorch's formula, which adds the gradient into zeros."""
-    is_empty = isinstance(zeros, Parts) and zeros.shape and not zeros.count
-    if not (is_empty and alpha == 1):
-        _refuse_assignment()
-    assert isinstance(zeros, Parts) and zeros.source is not None
-    lookup = _lookup(zeros, [*[None] * wrapped(dim, zeros.dim()), index.flatten()])
-    Destination(zeros.source).store(
-        _scattered(zeros, lookup, grad), [zeros], is_elementwise=True, keeps_order=True
-    )
-    return zeros
-
-
 @operator(
     "index_select",
     aten=["index_select"],
     short={"index_select": fast_paths.take},
     mode=["index_select"],
-    gradient={"index_add_": formulas.only_in(formulas.INDEXING, _index_select_gradient)},
     title="`index_select`",
 )
 def index_select(input: Parts, dim: int, index: Tensor) -> Parts:
@@ -223,6 +206,24 @@ def index_select(input: Parts, dim: int, index: Tensor) -> Parts:
     if _only_index([index]) is not None and (taken := take_by_kernel(input, dim, index)):
         return taken
     return take(input, dim, _in_bounds(index.flatten(), input.shape[dim], dim).to(input.device))
+
+
+@operator("embedding", mode=["embedding"], title="`F.embedding` of a sparse table, in the mode")
+def embedding(
+    input: Tensor,
+    weight: Parts,
+    padding_idx: int | None = None,
+    max_norm: float | None = None,
+    norm_type: float = 2.0,
+    scale_grad_by_freq: bool = False,
+    sparse: bool = False,
+) -> Array:
+    """Look up rows as ``weight[input]`` does, whose gradient is sparse."""
+    if not (isinstance(weight, Parts) and isinstance(input, Tensor) and input.dtype in _INTEGERS):
+        raise Unsupported
+    if padding_idx is not None or max_norm is not None or scale_grad_by_freq:
+        raise Unsupported
+    return index(weight, [input])
 
 
 def _item(item: Any) -> Any:

@@ -233,11 +233,11 @@ class Lines(Segments):
     def reduce(
         self, values: Tensor, how: Reduction, details: bool = False
     ) -> tuple[Tensor, Tensor]:
-        """Run `rows.reduce`, on values of any real dtype."""
-        return rows.reduce(self.pattern, _for_kernel(values), self.axis, how, details=details)
+        """Run `rows.reduce` along these lines."""
+        return rows.reduce(self.pattern, values, self.axis, how, details=details)
 
     def sum(self, terms: Tensor) -> Tensor:
-        return rows.total(self.pattern, _for_kernel(terms), self.axis).to(terms.dtype)
+        return rows.total(self.pattern, terms, self.axis)
 
     def spread(self, vector: Tensor) -> Tensor:
         return rows.spread(self.pattern, vector, self.axis)
@@ -262,15 +262,9 @@ class Lines(Segments):
         return self.reduce(values, _EXTREMES[kind])[0].to(values.dtype)
 
     def first_extreme(self, kind: str) -> tuple[Tensor, Tensor]:
-        a = self.operand.with_values(_for_kernel(self.values.detach())).canonical()
+        a = self.operand.with_values(self.values.detach()).canonical()
         top, first = rows.reduce(a.pattern, a.values, self.axis, _EXTREMES[kind], details=True)
         return top.to(self.values.dtype), first
-
-
-def _for_kernel(values: Tensor) -> Tensor:
-    if values.dtype in rows.REDUCED_DTYPES:
-        return values
-    return values.float() if values.dtype in HALVES else values.long()
 
 
 def has_lines(a: Parts) -> bool:
