@@ -25,6 +25,7 @@ Rows: {", ".join(rows.ROWS)}.
 Matrices: power-law, uniform, stencil, pruned, tiny, and each file by its name.
 -k ^job chooses the calls of jobs, -k ^whole the whole jobs, and
 -k '^csr-(dense|vector|csr|gradients)' the plain products.
+-k ^everyday chooses the calls that SciPy has too, as in everyday-csr/amax-1/cells, and a whole job.
 -k ^small chooses every call that stock serves (small-40 is one size), and -k ^few the few entries,
 which have a dtype for a matrix.
 With --device cuda and neither -k nor a path, the filter is {_GPU_FILTER}.

@@ -83,6 +83,12 @@ def _coalesce(nodes: int) -> Call:
     return torch.sparse_coo_tensor(indices, values, (nodes, nodes)).coalesce
 
 
+def _everyday(nodes: int, call: Callable[[Tensor, Tensor], Tensor]) -> Call:
+    """Apply a selection or a join to CSR, given a mask of half the rows or columns."""
+    a, mask = _matrix(nodes).csr(), torch.rand(nodes) < 0.5
+    return lambda: call(a, mask)
+
+
 def _gather(source: Tensor, places: Tensor) -> Call:
     """Piece by piece into a buffer that stays in cache, so that only the reading can miss it."""
     pieces = places.split(_GATHERED_BYTES // source[0].nbytes)
@@ -124,6 +130,9 @@ WORKLOADS: dict[str, tuple[str, Callable[[int], Call]]] = {
     "csr-add": ("CSR + CSR", lambda nodes: _elementwise(nodes, torch.add)),
     "csr-mul": ("CSR * CSR", lambda nodes: _elementwise(nodes, torch.mul)),
     "coalesce": ("coalesce", _coalesce),
+    "row-mask": ("`A[mask]`", partial(_everyday, call=lambda a, mask: a[mask])),
+    "column-mask": ("`A[:, mask]`", partial(_everyday, call=lambda a, mask: a[:, mask])),
+    "cat": ("`cat` by columns", partial(_everyday, call=lambda a, _: torch.cat([a, a], 1))),
     "gather-rows": ("A plain gather of dense rows", partial(_gather_rows, dtype=torch.float32)),
     "copy-rows": ("A plain copy of dense rows", partial(_copy_rows, dtype=torch.float32)),
     "gather-flags": ("A plain gather of Boolean rows", partial(_gather_rows, dtype=torch.bool)),
@@ -139,6 +148,7 @@ YARDSTICKS = {
     "coo-dense": ("gather-rows", "copy-rows"),
     "boolean": ("gather-flags", "copy-flags"),
     "coalesce": ("gather-entries", "copy-entries"),
+    **dict.fromkeys(("row-mask", "column-mask", "cat"), ("gather-entries", "copy-entries")),
 }
 
 

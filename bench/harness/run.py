@@ -18,7 +18,7 @@ from torchsparsefix._primitives import backends
 from ..cases import embeddings, few, footprint, graphs, jobs, prepared, small, solves, whole
 from ..cases import operators as cases
 from ..rivals.peers import Peers, SciPy
-from . import matrices, rows
+from . import everyday, matrices, rows
 from .results import FORCED, STOCK, TINY, Results, Timing
 from .tables import threads_in_words, times
 from .timing import Case, Effort, WrongResult, measure, measure_together
@@ -183,6 +183,18 @@ def _measure_small(side: int, entries: int, options: Options, results: Results) 
     results.timings += [timing for _, timing in timed]
 
 
+def _plan_everyday(options: Options) -> list[tuple[everyday.Plan, Callable[[], matrices.Matrix]]]:
+    """List the everyday cases by matrix, at the first thread count. They need SciPy."""
+    if not any(isinstance(peer, SciPy) for peer in options.peers.members):
+        return []
+    scale, files = options.scale * options.share, matrices.find(options.paths)[0]
+    makers: dict[str, Callable[[], matrices.Matrix]]
+    makers = {name: partial(matrices.read, path) for name, path in files.items()}
+    makers |= matrices.generated(scale) | everyday.long_rows(scale)
+    plans = (everyday.plan(name, options.threads[0], options.filter.search) for name in makers)
+    return [(plan, make) for plan, make in zip(plans, makers.values(), strict=True) if plan]
+
+
 def run(options: Options, results: Results) -> None:
     """Adds to `results` as it goes, so that an interrupted run keeps what it has measured."""
     plan = list(_plan(options, results))
@@ -191,7 +203,8 @@ def run(options: Options, results: Results) -> None:
     imports = options.filter.search("import")
     smalls = [size for size, row in rows.SMALL.items() if options.filter.search(row.key)]
     smalls *= options.device == "cpu"
-    if not (plan or workloads or imports or smalls):
+    beside_scipy = _plan_everyday(options)
+    if not (plan or workloads or imports or smalls or beside_scipy):
         raise gcn.BadInput(f"no case on {options.device} matches {options.filter.pattern!r}")
     start = time.perf_counter()
 
@@ -209,6 +222,12 @@ def run(options: Options, results: Results) -> None:
         for side, entries in smalls:
             say(rows.SMALL[side, entries].title)
             _measure_small(side, entries, options, results)
+        for calls, make in beside_scipy:
+            say(f"everyday calls on {(name := calls[0][2].matrix)}")
+            torch.manual_seed(0)
+            torch.set_num_threads(options.threads[0])
+            results.matrices[name] = [*(a := make()).shape, a.entries]
+            results.timings += everyday.measure(calls, a, _QUICK_EFFORT)
 
     if workloads and not footprint.can_measure(options.device):
         say("memory is skipped: this system cannot reset a process's peak resident size")

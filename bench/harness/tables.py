@@ -5,8 +5,8 @@ from collections.abc import Iterable, Iterator, Sequence
 
 from ..cases import embeddings, footprint, graphs
 from ..cases import operators as cases
-from ..rivals.peers import Mkl
-from . import rows
+from ..rivals.peers import Mkl, SciPy
+from . import everyday, rows
 from .results import ANY, COPY, FORCED, OURS, STOCK, Results, Timing, Usage, mean, speedups
 from .rows import ROWS, Row
 from .timing import MOST_SPREAD
@@ -158,6 +158,24 @@ def _small(results: Results, threads: int) -> Iterator[list[str]]:
             yield [row.title, str(len(ratios)), *cells, _worst(row, timings)]
 
 
+def _everyday(results: Results, threads: int) -> Iterator[list[str]]:
+    for row in (*everyday.CALLS.values(), *everyday.JOBS.values()):
+        if ratios := speedups(timings := results.of(row.key, threads), SciPy.name):
+            target = row.target(results.setup).baseline
+            share = sum(ratio >= row.least for ratio in ratios) / len(ratios)
+            above = _marked(f"{share:.0%} above {row.least}", share < everyday.SHARE)
+            cells = _against(mean(ratios), target), f"{target or ''}", above * bool(row.least)
+            yield [row.title, str(len(ratios)), *cells, _worst(row, timings)]
+
+
+def _everyday_calls(results: Results, threads: int) -> Iterator[list[str]]:
+    by_layout = [results.of(row.key, threads) for row in everyday.CALLS.values()]
+    for variant in dict.fromkeys(x.variant for timings in by_layout for x in timings):
+        ratios = [speedups([x for x in y if x.variant == variant], SciPy.name) for y in by_layout]
+        cells = (_against(f(x), 1) if x else "" for x in ratios for f in (mean, min))
+        yield [variant.replace("-", " "), *cells]
+
+
 def _routes(results: Results, threads: int) -> Iterator[list[str]]:
     for row in ROWS.values():
         for timing in results.of(row.key, threads):
@@ -241,6 +259,19 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         "spelling of a product, in six dtypes.",
         ("Work", "Calls", "x stock", "Target", "Share", "Worst case, x stock"),
         _small(results, threads),
+    )
+    yield _section(
+        f"Everyday calls on {threads_in_words(threads)}",
+        "Geometric means. SciPy has one thread, and always CSR with int32 indices; ours are int64. "
+        f"{everyday.SHARE:.0%} of the cases should reach the bound.",
+        ("Work", "Cases", "x SciPy", "Target", "Share", "Worst case, x SciPy"),
+        _everyday(results, threads),
+    )
+    yield _section(
+        f"Each everyday call on {threads_in_words(threads)}",
+        "Times SciPy's speed: the geometric mean over the matrices, and the worst. Bold loses.",
+        ("Call", "CSR", "Worst", "Coalesced COO", "Worst"),
+        _everyday_calls(results, threads),
     )
     yield _section(
         f"Cases below their bound on {threads_in_words(threads)}",
