@@ -5,6 +5,7 @@ import collections
 import gc
 import re
 import sys
+import tempfile
 import warnings
 
 import torch
@@ -14,7 +15,7 @@ import torchsparsefix
 from ...support.isolation import Death, isolated
 from . import compare, vocabulary
 from .generate import generate
-from .steps import STEPS
+from .steps import MODULES, STEPS
 
 _BATCH = 500
 
@@ -63,6 +64,16 @@ def _run(seeds, tally, kinds):
             kinds[_kind(program, failure)].append((failure.line, seed, program))
 
 
+def _abridged(script):
+    """Return a script without the data of its large matrices. If it has any, save it first."""
+    short = re.sub(r"\[[-\d., \[\]]{1000,}\]", "[...]", script)
+    if short == script:
+        return script
+    with tempfile.NamedTemporaryFile("w", suffix=".py", delete=False) as file:
+        file.write(script)
+    return f"# The whole of it is in {file.name}\n{short}"
+
+
 def _report(kinds, show):
     for number, (kind, found) in enumerate(sorted(kinds.items(), key=lambda item: -len(item[1]))):
         found.sort(key=lambda item: item[:2])
@@ -73,7 +84,7 @@ def _report(kinds, show):
         if smallest := compare.shrunk(found[0][2]):
             failure = smallest[1]
             print(f"# Shrunk: {failure.variable or 'the last line'} {failure.symptom}")
-            print(compare.source(*smallest), end="\n\n", flush=True)
+            print(_abridged(compare.source(*smallest)), end="\n\n", flush=True)
         else:
             print("# The first of them did not fail again in a fresh process.\n")
 
@@ -93,7 +104,7 @@ def main():
         f"{tally['lines'] / max(drawn, 1):.0%} of those drawn; stock departs from dense in the "
         f"others.\n{failed} programs fail when patched."
     )
-    if unused := [step.code for step in STEPS if not tally[step.code]]:
+    if unused := [step.code for step in STEPS + MODULES if not tally[step.code]]:
         print("In no program:", *unused, sep="\n  ")
     sys.exit(bool(failed))
 

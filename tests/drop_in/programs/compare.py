@@ -8,7 +8,7 @@ import re
 from typing import NamedTuple
 
 from ...support.isolation import Death, isolated
-from . import vocabulary
+from . import features, vocabulary
 from .generate import Program, verified
 from .world import World, difference
 
@@ -24,10 +24,10 @@ def _is_form_open(name, history, reading):
 
     They are a product with an empty matrix, and a second derivative that stock leaves dense.
     """
-    if name.endswith(".grad") and not any(reading.elements):
+    if name.endswith(".grad") and not reading.elements.any():
         return True
     born = next(state[name] for _, state in history if name in state)
-    return not any(born.elements) and any("sparse.mm" in line.code for line, _ in history)
+    return not born.elements.any() and any("sparse.mm" in line.code for line, _ in history)
 
 
 def failure_of(program):
@@ -93,6 +93,21 @@ def shrunk(program):
     return best
 
 
+def _words(code):
+    return set(re.findall(r"(?<![.\w])\w+", code))
+
+
+def _definitions(code, found):
+    """Add to `found` the source of each of our functions that `code` needs, by name."""
+    for module in (vocabulary, features):
+        for word in sorted(_words(code) & vars(module).keys()):
+            value = getattr(module, word)
+            if word not in found and getattr(value, "__module__", None) == module.__name__:
+                found[word] = inspect.getsource(value)
+                _definitions(found[word], found)
+    return found
+
+
 def source(program, failure):
     """A script that fails as the program does, and passes without its import of the package."""
     body = [line.code for line in program.lines[: failure.line + 1]]
@@ -106,14 +121,11 @@ def source(program, failure):
                 f"assert {name}.layout is {want.form[0]}",
                 f"assert {name}.requires_grad is {requires_grad}",
                 *[f"assert {name}.sparse_dim() == {dims}" for dims in want.form[1:2]],
-                f"want = torch.tensor({want.elements}, dtype={dtype}).reshape({shape})",
+                f"want = torch.tensor({want.elements.tolist()}, dtype=torch.{want.elements.dtype})",
+                f"want = want.reshape({shape}).to({dtype})",
                 f"torch.testing.assert_close({name}.detach().to_dense(), want)",
             ]
-    words = set(re.findall(r"(?<![.\w])\w+", "\n".join(body))) | {"torch"}
+    definitions = _definitions("\n".join(body), {})
+    words = _words("\n".join([*body, *definitions.values()])) | {"torch"}
     imports = [line for word, line in vocabulary.IMPORTS.items() if word in words]
-    definitions = [
-        inspect.getsource(value)
-        for word, value in vars(vocabulary).items()
-        if word in words and getattr(value, "__module__", None) == vocabulary.__name__
-    ]
-    return "\n".join([*imports, "import torchsparsefix", "", *definitions, *body])
+    return "\n".join([*imports, "import torchsparsefix", "", *definitions.values(), *body])

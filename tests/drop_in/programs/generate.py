@@ -8,16 +8,18 @@ from typing import NamedTuple
 import torch
 
 from . import inputs
-from .steps import AFTER_BACKWARD, BACKWARD, STEPS
+from .steps import AFTER_BACKWARD, BACKWARD, BEYOND_STOCK, FUNCTIONS, MODULES, NEW_MODULES, STEPS
 from .world import Line, World, difference
 
 _LARGEST = 2000  # beyond this, float32 rounds too much to compare
+_LARGE_EVERY = 250
 _LAYOUTS = ["to_sparse()"] * 3 + ["to_sparse_csr()"] * 3
 _LAYOUTS += ["to_sparse_csc()", "to_sparse_bsr((2, 2))"]
 _LITERALS = {
     "k": ["2", "-1", "0.5", "-2", "4", "1"],
     "dim": ["0", "1"],
     "flag": ["True", "False"],
+    "first": ["0", "1", "2"],
     "layout": _LAYOUTS,
 }
 
@@ -38,6 +40,7 @@ KINDS = {
     **dict.fromkeys("vw", _dense(1)),
     "s": _dense(0),
     "o": lambda value: isinstance(value, torch.optim.Optimizer),
+    **dict.fromkeys("mn", lambda value: isinstance(value, torch.nn.Module)),
     "r": _tensor(lambda t: t.requires_grad and t.layout is torch.strided),
     "q": _tensor(lambda t: t.requires_grad and t.layout is not torch.strided),
     "g": _tensor(lambda t: t.requires_grad),
@@ -98,7 +101,7 @@ def _agreed_state(dense, stock, line):
         want = dense.state()
     except Exception:
         return "dense"
-    if not all(max(map(abs, r.elements), default=0) < _LARGEST for r in want.values()):
+    if not all((abs(r.elements) < _LARGEST).all() for r in want.values()):
         return "dense"
     fixed = _fixed_counts(stock, line)
     try:
@@ -127,6 +130,9 @@ class _Writer:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
         self.dtype, self.form = rng.choice(inputs.DTYPES), rng.choice(inputs.FORMS)
+        self.side = inputs.SMALL
+        if seed % _LARGE_EVERY == _LARGE_EVERY - 1:
+            self.side, self.dtype = inputs.LARGE, "float64"
         self.learning = self.dtype != "int64" and rng.random() < 0.6
         self.dense, self.stock = World(dense=True), World(dense=False)
         self.lines, self.states, self.refused = [], [], 0
@@ -151,10 +157,10 @@ class _Writer:
         rng, name = self.rng, self._fresh()
         learnable = self.learning and rng.random() < 0.55
         if kind in _DIMS:
-            line = inputs.dense(rng, name, self.dtype, _DIMS[kind], learnable)
+            line = inputs.dense(rng, self.side, name, self.dtype, _DIMS[kind], learnable)
         else:
             form = self.form if rng.random() < 0.85 else rng.choice(inputs.FORMS)
-            line = inputs.sparse(rng, name, self.dtype, form, learnable)
+            line = inputs.sparse(rng, self.side, name, self.dtype, form, learnable)
         self.sources[name] = {f"{name}_leaf", f"{name}_values"}
         return name if self._keep(line) else None
 
@@ -174,6 +180,40 @@ class _Writer:
         weights = [1.7**age for age in range(len(names))]
         return self.rng.choices(names, weights)[0] if names else None
 
+    def _is_tensor(self, name):
+        return isinstance(self.stock.variables[name], torch.Tensor)
+
+    def _is_learnable_and_sparse(self, name):
+        return KINDS["q"](self.stock.variables[name])
+
+    def _is_alike_in_the_mode(self, step, names):
+        """The mode changes a sparse operand's gradient, and the layout of that of its factor.
+
+        Nor does it promise to keep an operand's entries in their order.
+        """
+        if step.code.startswith("{new} = like("):
+            return False
+        if "*" in step.code:
+            return step in BACKWARD or not any(self.stock.variables[x].requires_grad for x in names)
+        return step in BACKWARD or not any(map(self._is_learnable_and_sparse, names))
+
+    def _called_another_way(self, step, code, twin, names):
+        """Perhaps make an expression a function of its tensors, and hand that to another caller."""
+        rng, listed = self.rng, ", ".join(names)
+        (new, code), (_, twin) = code.split(" = ", 1), twin.split(" = ", 1)
+        if step in BEYOND_STOCK or (step in FUNCTIONS and rng.random() < 0.2):
+            ways = ["densified('prepared', ", "densified('mode', "]
+            way = rng.choice(ways if step in BEYOND_STOCK else [ways[0], "in_mode("])
+            masked = (f"masked({x})" if self._is_learnable_and_sparse(x) else x for x in names)
+            code = f"{way}lambda {listed}: {code}, {listed})"
+            twin = f"(lambda {listed}: {twin})({', '.join(masked)}).clone()"
+        if any(self.stock.variables[x].requires_grad for x in names) and rng.random() < 0.2:
+            how = f"use_reentrant={rng.random() < 0.3}"
+            code, twin = (
+                f"checkpoint(lambda {listed}: {x}, {listed}, {how})" for x in (code, twin)
+            )
+        return f"{new} = {code}", f"{new} = {twin}"
+
     def attempt(self, step):
         rng, fields = self.rng, re.findall(r"{(\w+)}", step.code)
         kinds = [kind for kind in dict.fromkeys(map(str.lower, fields)) if kind in KINDS]
@@ -186,16 +226,25 @@ class _Writer:
                 return False
         filled = {field: rng.choice(_LITERALS[field]) for field in fields if field in _LITERALS}
         filled |= {**operands, "new": self._fresh()}
-        prefix, written = "", filled["new"]
+        contexts, written = [], filled["new"]
         for field in filter(str.isupper, fields):
             written = operands[field.lower()]
             tensor, route = self.stock.variables[written], rng.choice(["", "", "", ".data"])
             if tensor.requires_grad and (tensor.is_leaf or "out=" in step.code):
-                route, prefix = rng.choice([".data", ".detach()", ""]), "with torch.no_grad(): "
+                route, contexts = rng.choice([".data", ".detach()", ""]), ["torch.no_grad()"]
             filled[field] = written + route
-        code, twin = (
-            prefix + text.format(**filled) for text in (step.code, rng.choice(step.twins))
-        )
+        code, twin = (text.format(**filled) for text in (step.code, rng.choice(step.twins)))
+        names = [x for x in dict.fromkeys(operands.values()) if self._is_tensor(x)]
+        if step.is_expression:
+            code, twin = self._called_another_way(step, code, twin, names)
+        if (
+            self._is_alike_in_the_mode(step, names)
+            and not code.startswith("with ")
+            and rng.random() < 0.1
+        ):
+            contexts.append("mode()")
+        if contexts:
+            code, twin = (f"with {', '.join(contexts)}: {text}" for text in (code, twin))
         if not self._keep(Line(code, twin, step.code)):
             return False
         self.sources.setdefault(written, set()).update(
@@ -210,8 +259,14 @@ class _Writer:
 
 def generate(seed):
     writer = _Writer(seed)
-    writer.write(STEPS, writer.rng.randint(3, 6), attempts=14)
+    has_modules = writer.dtype.startswith("float") and writer.rng.random() < 0.15
+    writer.write(STEPS, writer.rng.randint(3, 6) // (1 + has_modules), attempts=14)
+    if has_modules:
+        writer.write(NEW_MODULES, 2, attempts=3)
+        writer.write(MODULES, writer.rng.randint(2, 4), attempts=8)
     if writer.learning:
         writer.write(BACKWARD, 1, attempts=3)
         writer.write(AFTER_BACKWARD, writer.rng.randint(0, 3), attempts=5)
+    if has_modules:
+        writer.write(MODULES, 2, attempts=4)
     return Program(writer.lines, writer.states, writer.refused)

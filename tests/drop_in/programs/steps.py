@@ -6,15 +6,20 @@ a, b    a sparse matrix             x, y    a dense matrix          t, u    eith
 v, w    a dense vector              s       a dense scalar          o       an optimizer
 r       dense, requires grad        q       sparse, requires grad   g       either
 learnt  a leaf that has a gradient  free    a leaf that requires none
+m, n    a module
 of      a leaf that requires grad, and that the line's other operand was computed from
 
 A, X and T are a, x and t as destinations: the variable itself, its `.data` or its `detach()`.
 `new` is a fresh name, `k` a number, `dim` 0 or 1, `flag` a Boolean and `layout` a conversion.
 
+`generate` may put any line in the mode, and any expression under a checkpoint. It may also call
+one of `FUNCTIONS` on prepared matrices.
+
 Where PyTorch leaves it open whether a result shares memory with its operand, the call has two
 twins, a view and a copy. Stock decides which of them a later write is held to.
 """
 
+import re
 from typing import NamedTuple
 
 
@@ -22,6 +27,7 @@ class Step(NamedTuple):
     code: str
     twins: tuple[str, ...]
     weight: float
+    is_expression: bool = False
 
 
 def do(code, *twins, weight=1.0):
@@ -31,7 +37,8 @@ def do(code, *twins, weight=1.0):
 
 def let(code, *twins, weight=1.0):
     """An expression, whose result becomes a live variable."""
-    return do(*(f"{{new}} = {text}" for text in (code, *twins)), weight=weight)
+    statement = do(*(f"{{new}} = {text}" for text in (code, *twins)), weight=weight)
+    return statement._replace(is_expression=True)
 
 
 _VIEW_OR_COPY = "{a}.view_as({a})", "{a}.clone()"
@@ -110,8 +117,8 @@ VIEWS = [
     let("{x}[:, 2]"),
     let("{x}[:, ::2]", weight=0.3),
     let("{x}.conj()", weight=0.3),
-    let("{v}.expand(4, 4)"),
-    let("{v}[:, None].expand(4, 4)", weight=0.5),
+    let("{v}.expand(len({v}), -1)"),
+    let("{v}[:, None].expand(-1, len({v}))", weight=0.5),
 ]
 
 # Programs pair the values of a result with the indices of its operand.
@@ -293,6 +300,70 @@ PREPARED = [
     let("prepared({a}).to_dense()", "masked({a}).clone()"),
 ]
 
+OPS = [
+    let("by_ops('add', {a}, {b})", "masked({a}) + masked({b})"),
+    let("by_ops('add', {x}, {a})", "{x} + masked({a})", weight=0.5),
+    let("by_ops('mul', {a}, {b})", "masked({a}) * masked({b})"),
+    let("by_ops('mul', {a}, {x})", "masked({a}) * {x}"),
+    let("by_ops('spmm', {a}, {x})", "masked({a}) @ {x}", weight=2),
+    let("by_ops('spmm', {x}, {a})", "{x} @ masked({a})"),
+    let("by_ops('spmm', {a}, {v})", "masked({a}) @ {v}", weight=0.5),
+    let("by_ops('spmm', {a}, {b})", "masked({a}) @ masked({b})"),
+    let("by_ops('to_dense', {a})", "masked({a}).clone()", weight=0.5),
+    let("by_ops('sddmm', {a}, {x}, {y})", "({x} @ {y}) * ({a} != 0)"),
+]
+
+# Stock lacks these for some layouts or for all, so they always go through `densified`.
+BEYOND_STOCK = [
+    let("{a}.triu()"),
+    let("{a}.tril(-1) + {b}"),
+    let("{a}.flip({dim})"),
+    let("{a} + {a}.t()"),
+    let("{a} @ {a}"),
+    let("{a}.sum({dim})"),
+    let("{a}.diagonal()"),
+    let("{a}.trace()"),
+    let("{a}[1]"),
+    let("{a}[torch.arange(len({a})) * 2 % len({a})]"),
+    let("{a}[:, torch.arange(len({a})).flip(0)]"),
+    let("torch.cat([{a}[1:], {b}[:1]])"),
+    let("torch.cat([{a}[:, 2:], {b}[:, :2]], 1)"),
+    let("{a} / ({a}.abs().sum(1, keepdim=True) + 1)"),
+    let("{a} * {v}[:, None] * {w}"),
+    let("torch.addcmul({x}, {a}, {y})"),
+    let("torch.einsum('ij,kj->ik', {a}, {x})"),
+]
+
+NEW_MODULES = [
+    let("layer({x}, {first})", weight=6),
+    let("Graph({a}.detach().clone())", weight=2),
+    let("Graph(prepared({a}.detach().clone()))", weight=3),
+]
+
+MODULES = [
+    let("{m}({x})", weight=8),
+    let("copy.deepcopy({m})", weight=3),
+    let("torch.func.functional_call({m}, {n}.state_dict(), {x})", weight=4),
+    *(
+        do(f"{{m}}.zero_grad(); {load}", weight=3)  # a gradient belongs to the old pattern
+        for load in (
+            "{m}.load_state_dict({n}.state_dict())",
+            "{m}.load_state_dict(copy.deepcopy({n}.state_dict()), assign=True)",
+            "{m}.load_state_dict(saved_and_loaded({n}.state_dict()))",
+            "loaded_in_place({m}, {n}.state_dict())",
+            "emptied_and_loaded({m}, {n}.state_dict())",
+        )
+    ),
+    do("{m}.float().double()", weight=2),
+    do("{m}.matrix.data.mul_({k})"),
+    do("{m}.matrix.t().mul_({k})"),
+    do("{m}.values.data.mul_({k})"),
+    do("torch.optim.SGD({m}.parameters(), lr=0.5).step()", weight=3),
+]
+
+# Each of these returns a new tensor, whichever way it is called.
+FUNCTIONS = [x for x in ELEMENTWISE + PRODUCTS + VALUES if x.is_expression]
+FUNCTIONS = [x for x in FUNCTIONS if not re.search(r"like\(|empty\(|unique\(", x.code)]
 STEPS = ELEMENTWISE + PRODUCTS + CONVERSIONS + VIEWS + ARRAYS + UPDATES + AUTOGRAD
-STEPS += BACKWARD + TRAINING + VALUES + INDEXING + PREPARED
+STEPS += BACKWARD + TRAINING + VALUES + INDEXING + PREPARED + OPS + BEYOND_STOCK
 AFTER_BACKWARD = BACKWARD + TRAINING + [step for step in AUTOGRAD if "{learnt}" in step.code]

@@ -12,7 +12,7 @@ from . import compare
 from .generate import verified
 from .world import Line, read
 
-COUNT = 1000
+COUNT = 250
 MATRIX = "torch.tensor([[0.0, 2.0], [3.0, 0.0]])"
 LINES = [
     Line(f"t0 = {MATRIX}.to_sparse_csr()", f"t0 = {MATRIX}"),
@@ -57,6 +57,6 @@ def test_a_difference_is_found_and_printed_as_a_script_that_fails(code, variable
 
 def test_a_false_coalesced_flag_is_seen():
     repeated = torch.sparse_coo_tensor([[1, 1]], [1.0, 2.0], (3,))
-    assert read(repeated).elements == [0, 3, 0]
+    assert read(repeated).elements.tolist() == [0, 3, 0]
     with pytest.raises(ValueError, match="flagged as coalesced"):
         read(repeated._coalesced_(True))

@@ -8,10 +8,10 @@ import torch.nn.functional as F  # noqa: F401
 from torch.utils.checkpoint import checkpoint  # noqa: F401
 from torch.utils.flop_counter import FlopCounterMode  # noqa: F401
 
-import torchsparsefix
-
 IMPORTS = {
     "copy": "import copy",
+    "contextlib": "import contextlib",
+    "io": "import io",
     "np": "import numpy as np",
     "torch": "import torch",
     "F": "import torch.nn.functional as F",
@@ -31,7 +31,7 @@ def masked(dense):
 
 def weighted(dense):
     """A real loss in which each element has a weight of its own."""
-    weights = torch.arange(1, dense.numel() + 1).reshape(dense.shape) / 8
+    weights = (torch.arange(dense.numel()) % 17 + 1).reshape(dense.shape) / 8
     return torch.real((dense * weights).sum())
 
 
@@ -60,11 +60,6 @@ def empty(a):
 
 def unique(a):
     return a.coalesce() if a.is_sparse else a
-
-
-def prepared(a):
-    """Stock has no prepared matrix, so there it is the plain one."""
-    return torchsparsefix.prepare(a) if torchsparsefix.is_patched() else a
 
 
 def counter(t):

@@ -1,14 +1,12 @@
-"""Runs a program's lines, and reads its live tensors with no sparse operator.
-
-Arrays are read as lists. `numpy()` would make their storage unresizable, which programs notice.
-"""
+"""Runs a program's lines, and reads its live tensors with no sparse operator."""
 
 import functools
 from typing import NamedTuple
 
+import numpy as np
 import torch
 
-from . import vocabulary
+from . import features, vocabulary
 
 _TOLERANCE = 2e-5
 
@@ -23,62 +21,68 @@ class Reading(NamedTuple):
     """A tensor's shape, dtype and need of a gradient; its elements; and how it is stored."""
 
     facts: tuple
-    elements: list
+    elements: np.ndarray  # flat
     form: tuple
 
 
-def _flat(tensor):
-    numbers = tensor.tolist()
-    for _ in range(tensor.dim() - 1):
-        numbers = [number for row in numbers for number in row]
-    return numbers if tensor.dim() else [numbers]
+def _array(tensor):
+    """Copy first: `numpy()` makes a storage unresizable, which programs notice."""
+    return tensor.detach().resolve_conj().resolve_neg().clone().numpy()
+
+
+def _is_within(indices, bound):
+    return not indices.size or (indices.min() >= 0 and indices.max() < bound)
 
 
 def _coo_positions(tensor):
-    values, starts = tensor._values(), [0] * tensor._nnz()
-    indices = tensor._indices().tolist()
+    values, indices = tensor._values(), _array(tensor._indices())
+    starts = np.zeros(tensor._nnz(), np.int64)
     for size, row in zip(tensor.shape, indices, strict=False):
-        if row and not 0 <= min(row) <= max(row) < size:
+        if not _is_within(row, size):
             raise ValueError(f"indices {indices} are out of bounds")
-        starts = [start * size + index for start, index in zip(starts, row, strict=True)]
-    if tensor.is_coalesced() and starts != sorted(set(starts)):
+        starts = starts * size + row
+    if tensor.is_coalesced() and (starts[1:] <= starts[:-1]).any():
         raise ValueError(f"indices {indices} are flagged as coalesced")
     width = values.shape[1:].numel()
-    return [start * width + offset for start in starts for offset in range(width)], values
+    return starts[:, None] * width + np.arange(width), values
 
 
 def _compressed_positions(tensor):
     by_rows = tensor.layout in (torch.sparse_csr, torch.sparse_bsr)
-    pointers = (tensor.crow_indices() if by_rows else tensor.ccol_indices()).tolist()
-    minors = (tensor.col_indices() if by_rows else tensor.row_indices()).tolist()
+    pointers = _array(tensor.crow_indices() if by_rows else tensor.ccol_indices())
+    minors = _array(tensor.col_indices() if by_rows else tensor.row_indices())
     values, (rows, columns) = tensor.values(), tensor.shape
     if tensor.dense_dim() or len(values) != len(minors):
         raise ValueError(f"values of shape {tuple(values.shape)} go with {len(minors)} indices")
     height, width = values.shape[1:] or (1, 1)
-    majors = [i for i in range(len(pointers) - 1) for _ in range(pointers[i], pointers[i + 1])]
-    pairs = list(zip(*((majors, minors) if by_rows else (minors, majors)), strict=True))
-    if not all(0 <= i * height < rows and 0 <= j * width < columns for i, j in pairs):
+    if pointers[0] or pointers[-1] != len(minors):
+        raise ValueError(f"pointers {pointers} go with {len(minors)} indices")
+    majors = np.arange(len(pointers) - 1).repeat(pointers[1:] - pointers[:-1])
+    i, j = (majors, minors) if by_rows else (minors, majors)
+    if not (_is_within(i, rows // height) and _is_within(j, columns // width)):
         raise ValueError(f"pointers {pointers} or indices {minors} are out of bounds")
-    block = [i * columns + j for i in range(height) for j in range(width)]
-    return [i * height * columns + j * width + k for i, j in pairs for k in block], values
+    block = [row * columns + column for row in range(height) for column in range(width)]
+    return (i * height * columns + j * width)[:, None] + block, values
 
 
 def read(tensor):
-    """Raises ValueError if a sparse tensor's arrays are not valid."""
+    """Return a tensor's reading. Raise ValueError if a sparse tensor's arrays are not valid."""
     facts, layout = (tuple(tensor.shape), tensor.dtype, tensor.requires_grad), tensor.layout
+    elements = np.zeros(tensor.numel(), complex if tensor.is_complex() else float)
     if layout is torch.strided:
-        return Reading(facts, _flat(tensor.resolve_conj()), ("torch.strided",))
+        return Reading(facts, elements + _array(tensor).ravel(), ("torch.strided",))
     tensor = tensor.detach()
     positions, values = (_coo_positions if tensor.is_sparse else _compressed_positions)(tensor)
-    elements = [0] * tensor.numel()
-    for position, number in zip(positions, _flat(values.resolve_conj()), strict=True):
-        elements[position] += number
+    np.add.at(elements, positions.ravel(), _array(values).ravel())
     return Reading(facts, elements, (str(layout), tensor.sparse_dim(), tensor.dense_dim()))
 
 
 def _close(got, want):
-    bound = _TOLERANCE * max(1, *map(abs, want))
-    return all(abs(a - b) <= bound for a, b in zip(got, want, strict=True))
+    return (got == want).all() or abs(got - want).max() <= _TOLERANCE * max(1, abs(want).max())
+
+
+def _text(reading):
+    return np.array2string(reading.elements, max_line_width=1000, separator=", ", threshold=40)
 
 
 def difference(got, want):
@@ -89,8 +93,8 @@ def difference(got, want):
             return name, "is None" if a is None else "should be None"
         if a.facts != b.facts:
             return name, f"has shape, dtype and requires_grad {a.facts}, not {b.facts}"
-        if a.elements != b.elements and not _close(a.elements, b.elements):
-            return name, f"has other elements: {a.elements}, not {b.elements}"
+        if not _close(a.elements, b.elements):
+            return name, f"has other elements: {_text(a)}, not {_text(b)}"
     return None
 
 
@@ -104,7 +108,7 @@ class World:
 
     def __init__(self, dense, lines=()):
         self.dense, self.variables = dense, {}
-        self._globals = dict(vars(vocabulary))
+        self._globals = vars(vocabulary) | vars(features)
         for line in lines:
             self.run(line)
 
@@ -118,4 +122,7 @@ class World:
                 found[name] = read(value)
                 if (value.is_leaf or value.retains_grad) and value.grad is not None:
                     found[f"{name}.grad"] = read(value.grad)
+            elif isinstance(value, torch.nn.Module):  # which is read by what it does
+                with torch.no_grad():
+                    found[f"matrix_of({name})"] = read(features.matrix_of(value))
         return found
