@@ -12,6 +12,7 @@ from .attention_cases import attentions
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
 from .indexing_rows import INDEXING_ROWS
 from .moment_rows import MOMENT_ROWS
+from .product_rows import chains, coo_masks, row_products, written_samples
 from .solve_rows import SOLVE_ROWS
 from .spellings import Spelling, spellings
 
@@ -74,6 +75,12 @@ ROWS = {
     ],
     "matmul": [cases.products(BATCH_SHAPES[3:6] + _MATRIX)],
     "reflected_matmul": [cases.products(BATCH_SHAPES[4:5] + _MATRIX, swap=True)],
+    "multi_dot": [chains],
+    "coo_mask": [coo_masks],
+    "sampled_addmm_out": [written_samples],
+    "hspmm": [row_products()],
+    "smm": [row_products(), torch.smm],
+    "sspaddmm": [row_products(is_added=True), torch.sspaddmm],
     "linear": [cases.linear_layers],
     "sddmm": [cases.sampled_products],
     "attention": [attentions],

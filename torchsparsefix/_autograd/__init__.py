@@ -13,11 +13,13 @@
 | `dense` | Dense results that get a sparse gradient; the warning of a huge dense one |
 | `expanded` | A huge expanded factor, whose gradient is summed without being formed |
 | `leaves` | CSC, BSR and BSC leaves, whose gradient PyTorch cannot store |
+| `eigenpairs` | `torch.lobpcg` of a sparse matrix |
 | `transforms` | A primitive under `torch.func`, which needs tangents and batching rules too |
 
 Any other call is differentiated by PyTorch's own formulas, which run on our kernels.
 """
 
+from . import eigenpairs  # noqa: F401, isort: skip
 from . import formulas, primitives, products, rows, transforms
 
 primitives.register(formulas.FORMULAS, products.RECORDERS)

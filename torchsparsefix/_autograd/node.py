@@ -45,6 +45,7 @@ class Sparsefix(torch.autograd.Function):
         ctx.set_materialize_grads(False)
         out = rule.forward(ctx, *args[:-1])
         ctx.is_dense = type(out) is tuple or out.layout is torch.strided
+        ctx.saves = bool(ctx.to_save)  # if not, the node can run twice, as PyTorch's own can
         return out
 
     @staticmethod
@@ -54,7 +55,8 @@ class Sparsefix(torch.autograd.Function):
         if grad is not None:
             if ctx.is_dense and grad.layout is not torch.strided:
                 grad = grad.to_dense()
-            saved = ctx.saved_tensors  # first, since a checkpoint runs the program's code for it
+            # This comes first, since a checkpoint runs the program's code for it.
+            saved = ctx.saved_tensors if ctx.saves else ()
             is_recorded = torch.is_grad_enabled() or ctx.rule.calls_autograd
             # As in PyTorch's formulas, no subclass's `__torch_function__` sees these calls.
             with shielded() if is_recorded else without_autograd(), without_torch_function():

@@ -40,13 +40,16 @@ class Form(NamedTuple):
 def _forward(ctx: Any, a: Tensor, b: Tensor, bias: Factor, p: Pattern, form: Form) -> Tensor:
     wanted = ctx.needs_input_grad
     ctx.gradients, ctx.shape = form.gradients, a.shape
-    save_with_pattern(ctx, p, a if wanted[1] else None, b if wanted[0] else None)
+    if wanted[0] or wanted[1]:  # a bias needs nothing
+        save_with_pattern(ctx, p, a if wanted[1] else None, b if wanted[0] else None)
     with without_autograd():
         return form.multiply(p, a, b, bias)
 
 
 def _backward(ctx: Any, grad: Tensor, *saved: Any) -> tuple[Tensor | None, ...]:
-    found: Gradients = ctx.gradients(grad, *saved_with_pattern(ctx, saved), ctx.shape)
+    found: Gradients = None, None
+    if saved:
+        found = ctx.gradients(grad, *saved_with_pattern(ctx, saved), ctx.shape)
     return (*found, _by_tokens(grad).sum(0)) if ctx.needs_input_grad[2] else found
 
 

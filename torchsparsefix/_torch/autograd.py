@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import sys
 from collections.abc import Iterator
 from typing import Any
 
@@ -11,6 +12,9 @@ from .version import find
 # Returns this thread's innermost (pack, unpack) hooks, or None.
 saved_hooks = functools.partial(find("_C._autograd._top_saved_tensors_default_hooks"), False)
 version_of = find("Tensor._version").__get__
+
+# The autograd function of `torch.lobpcg`. Without it, only that call's sparse gradient is lacking.
+LOBPCG_NODE = getattr(sys.modules.get("torch._lobpcg"), "LOBPCGAutogradFunction", None)
 
 _mode_count = find("_C._len_torch_dispatch_stack")
 _pop_mode, _push_mode = (

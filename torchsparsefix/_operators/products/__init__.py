@@ -1,3 +1,3 @@
 """Matrix products, sampled products and attention."""
 
-from . import checked  # noqa: F401
+from . import checked, sparse_rows  # noqa: F401

@@ -12,7 +12,7 @@ from ..._primitives import calls
 from ..._torch.library import Stock, parameters
 from ..._torch.state import hide_from_compiler
 
-_COO_KERNELS = """hspmm hspmm.out sspaddmm.out narrow_copy _sparse_mask_projection
+_COO_KERNELS = """hspmm.out sspaddmm.out narrow_copy _sparse_mask_projection
     _sparse_softmax_backward_data _sparse_log_softmax_backward_data"""
 # These count each repeated column separately, in any order.
 _REDUCING_KERNELS = "_sparse_mm_reduce_impl _sparse_mm_reduce_impl_backward"

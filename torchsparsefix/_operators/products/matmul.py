@@ -46,7 +46,8 @@ def _for_reduction(operand: Array, reduce: str) -> Array:
     return operand if reduce == "mean" else with_separate_repeats(operand)
 
 
-def _require_multipliable(a: Shape, b: Shape) -> None:
+def require_multipliable(a: Shape, b: Shape) -> None:
+    """Raise as dense `matmul` does, unless operands of these shapes have a product."""
     if not (a and b):
         raise RuntimeError(
             f"both arguments to matmul need to be at least 1D, but they are {len(a)}D and {len(b)}D"
@@ -62,7 +63,7 @@ def _product(a: Array, b: Array, reduce: str) -> Array:
         shape = b.shape
         if 0 < len(shape) <= 2 and shape[0] == a.shape[1]:
             return matrix_times(a, b)  # type: ignore[arg-type]
-    _require_multipliable(a.shape, b.shape)
+    require_multipliable(a.shape, b.shape)
     a_is_vector, b_is_vector = len(a.shape) == 1, len(b.shape) == 1
     left, right = a, b
     if a_is_vector:
@@ -139,8 +140,7 @@ def addmm(c: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
         )
     if isinstance(c, Parts) and isinstance(product, Parts):
         target = c.format._replace(index_dtype=widest_index_dtype(c, a, b))
-        product = convert(product.with_values(_times(product.values, alpha)), target)
-        return union(c.with_values(_times(c.values, beta)), product).to(dtype)
+        return scaled_sum(c, product, beta, alpha, target).to(dtype)
     out = _times(densify(product) if isinstance(product, Parts) else product, alpha)
     if beta or is_tracked(c.values if isinstance(c, Parts) else c):
         addend = densify(c) if isinstance(c, Parts) else c
@@ -150,9 +150,16 @@ def addmm(c: Array, a: Array, b: Array, beta: Number, alpha: Number) -> Array:
     return out.to(dtype)
 
 
+def scaled_sum(c: Parts, product: Parts, beta: Number, alpha: Number, target: Format) -> Parts:
+    """Return ``beta * c + alpha * product`` in the format `target`."""
+    beta, alpha = _coefficient("beta", beta, c.dtype), _coefficient("alpha", alpha, c.dtype)
+    product = convert(product.with_values(_times(product.values, alpha)), target)
+    return union(c.with_values(_times(c.values, beta)), product)
+
+
 def _widened(a: Array, b: Array) -> tuple[Array, Array]:
     """Cast half-precision factors to float32, without casting dense rows that no entry meets."""
-    _require_multipliable(a.shape, b.shape)
+    require_multipliable(a.shape, b.shape)
     if isinstance(a, Parts) and isinstance(b, Tensor):
         return widened(a, b)
     if isinstance(b, Parts) and isinstance(a, Tensor) and a.dim() == b.dim() == 2:

@@ -1,5 +1,7 @@
 """The spellings of the product. Each applies its own shape rule, and calls ``matmul.py``."""
 
+import functools
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -191,6 +193,18 @@ def broadcast_matmul(input: Array, other: Array, *, dtype: torch.dtype) -> Array
 @operator("reflected_matmul", mode=["__rmatmul__"], **_PRODUCT)
 def reflected_matmul(input: Array, other: Array, *, dtype: torch.dtype) -> Array:
     return matmul(other, input)
+
+
+@operator("multi_dot", mode=["multi_dot"], promotion=lambda tensors: shared(*tensors))
+def multi_dot(tensors: Sequence[Array], *, dtype: torch.dtype) -> Array:
+    """Multiply a chain, starting from its last factor if that is dense, so that none fills in."""
+    if len(tensors) < 2 or any(x.dim() != 2 for x in tensors[1:-1]):
+        raise RuntimeError("multi_dot() needs at least 2 tensors, and matrices between the ends")
+    if not (0 < tensors[0].dim() <= 2 and 0 < tensors[-1].dim() <= 2):
+        raise RuntimeError("multi_dot(): the first and the last tensor must be 1D or 2D")
+    if isinstance(tensors[-1], Parts):
+        return functools.reduce(matmul, tensors)
+    return functools.reduce(lambda b, a: matmul(a, b), reversed(tensors))
 
 
 @operator("linear", mode=["linear"], title="`F.linear`, with batches", **_PRODUCT)
