@@ -36,6 +36,8 @@ def row_products(*, is_added=False):
 def chains(rng, device):
     for form in _FORMS * 2:
         a, x, dtype = _factors(rng, form, device)
+        if dtype is torch.bool:  # which two dense factors refuse
+            continue
         first = dense_sample(rng, rng.choice([(4,), (2, 4)]), dtype, device=device)
         inner = (wide(a.dense) @ wide(x.dense)).to(dtype)
         want = (wide(first.dense) @ wide(inner)).to(dtype)

@@ -1,6 +1,6 @@
 """The spellings of the product. Each applies its own shape rule, and calls ``matmul.py``."""
 
-import functools
+import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -197,14 +197,23 @@ def reflected_matmul(input: Array, other: Array, *, dtype: torch.dtype) -> Array
 
 @operator("multi_dot", mode=["multi_dot"], promotion=lambda tensors: shared(*tensors))
 def multi_dot(tensors: Sequence[Array], *, dtype: torch.dtype) -> Array:
-    """Multiply a chain, starting from its last factor if that is dense, so that none fills in."""
+    """Multiply a chain, each time at the pair of neighbours that costs least."""
     if len(tensors) < 2 or any(x.dim() != 2 for x in tensors[1:-1]):
         raise RuntimeError("multi_dot() needs at least 2 tensors, and matrices between the ends")
     if not (0 < tensors[0].dim() <= 2 and 0 < tensors[-1].dim() <= 2):
         raise RuntimeError("multi_dot(): the first and the last tensor must be 1D or 2D")
-    if isinstance(tensors[-1], Parts):
-        return functools.reduce(matmul, tensors)
-    return functools.reduce(lambda b, a: matmul(a, b), reversed(tensors))
+    chain = list(tensors)
+    while len(chain) > 1:
+        at = min(range(len(chain) - 1), key=lambda at: _cost(*chain[at : at + 2]))
+        chain[at : at + 2] = [matmul(*chain[at : at + 2])]  # type: ignore[arg-type]
+    return chain[0]
+
+
+def _cost(a: Array, b: Array) -> float:
+    """Estimate the multiplications in a product, plus the elements of a dense result."""
+    left, right = (x.values if isinstance(x, Parts) else x for x in (a, b))
+    written = 0 if left is not a and right is not b else math.prod((*a.shape[:-1], *b.shape[1:]))
+    return left.numel() * right.numel() / max(a.shape[-1], 1) + written
 
 
 @operator("linear", mode=["linear"], title="`F.linear`, with batches", **_PRODUCT)
