@@ -19,8 +19,7 @@
 Any other call is differentiated by PyTorch's own formulas, which run on our kernels.
 """
 
-from . import eigenpairs  # noqa: F401, isort: skip
-from . import formulas, primitives, products, rows, transforms
+from . import eigenpairs, formulas, primitives, products, rows, transforms  # noqa: F401
 
 primitives.register(formulas.FORMULAS, products.RECORDERS)
 transforms.register()

@@ -124,9 +124,9 @@ def planned_product(p: OwnedPattern, values: Tensor, vector: Tensor) -> Any:
     Iterative methods repeat this call, and on a small graph the gate costs more than the product.
     """
     plan = p.derived.get("plan")
-    if plan is None or vector.dim() != 1 or vector.requires_grad or is_autocasting():
+    if plan is None or vector.dim() != 1 or vector.requires_grad or values.requires_grad:
         return None
-    if not fused.serves(vector, in_graph=False):
+    if is_autocasting() or not fused.serves(vector, in_graph=False):
         return None
     try:
         with without_autograd():

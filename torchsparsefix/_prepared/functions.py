@@ -13,6 +13,7 @@ from torch import Tensor
 from torch.overrides import has_torch_function_unary
 
 from .._autograd.dense import with_dense_gradient
+from .._autograd.products import planned_product
 from .._autograd.tensors import unwrap, wrap
 from .._dispatch.arguments import Arguments, Options, tensors_in
 from .._dispatch.gate import Entry, Gate
@@ -252,6 +253,11 @@ def can_skip_relay(x: Any, values: Any, bias: Any) -> bool:
 
 
 def matmul(p: Prepared, dense: Tensor) -> Any:
+    """Compute ``p @ dense``. Repeated products with a vector have a fast path."""
+    if not (p._is_flipped or p.requires_grad):
+        contents = p._contents
+        if (out := planned_product(contents.pattern, contents.values[False], dense)) is not None:
+            return out
     return _gate("matmul").enter(_NO_STOCK, (p, dense), {})
 
 

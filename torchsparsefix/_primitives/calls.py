@@ -1,4 +1,4 @@
-"""The primitives as Python functions on `Pattern`s, and their smallest compositions."""
+"""The primitives as differentiable functions on `Pattern`s. ``reference.py`` defines each one."""
 
 import functools
 from collections.abc import Callable
@@ -25,7 +25,7 @@ _SPMM_ADD = quickest("sparsefix::_spmm_add")
 
 
 def _run(name: str, *args: Any) -> Any:
-    """Runs a differentiable primitive, in the autograd graph if an operand is."""
+    """Run a primitive so that autograd, `torch.func` or a tracer can follow it."""
     if torch.compiler.is_dynamo_compiling():
         return _OPERATORS[name](*args)
     if is_transforming():
@@ -36,7 +36,7 @@ def _run(name: str, *args: Any) -> Any:
 
 
 def _learn(p: Pattern, found: int) -> None:
-    """A compressed pattern has no flag of its own, so it counts as flagged once it is canonical."""
+    """Note what a check found. A compressed pattern counts as flagged once it is canonical."""
     if found & DISORDERED:
         p.facts &= ~FLAGGED
     elif found & UNIQUE and p.pointers is not None:
@@ -45,19 +45,19 @@ def _learn(p: Pattern, found: int) -> None:
 
 
 def inspect(p: Pattern) -> None:
-    """Raises if `p` is invalid, and finds out whether it is canonical. On a GPU this waits."""
+    """Raise if `p` is invalid, and find out whether it is canonical. On a GPU this waits."""
     if p.facts & CANONICAL != CANONICAL and not p.facts & DISORDERED:
         _learn(p, KERNELS["_check"](p.pointers, p.indices, p.shape, True))
 
 
 def validate(p: Pattern) -> None:
-    """Makes sure that the indices are within bounds: as `inspect`, but by assertion on a GPU."""
+    """Check the bounds as `inspect` does, but on a GPU by an assertion, which does not wait."""
     if not p.facts & VALID:
         _learn(p, KERNELS["_check"](p.pointers, p.indices, p.shape, False))
 
 
 def is_canonical(p: Pattern) -> bool:
-    """A GPU takes a COO tensor's flag at its word, as stock does, rather than wait."""
+    """Return True if `p` is sorted and unique. Rather than wait, a GPU trusts the flag."""
     has_a_flag = p.pointers is None or p.facts & FLAGGED
     if has_a_flag and p.facts & CANONICAL != CANONICAL and is_gpu(p.indices):
         validate(p)
@@ -67,7 +67,7 @@ def is_canonical(p: Pattern) -> bool:
 
 
 def copy(p: Pattern) -> Pattern:
-    """`p` in fresh arrays. The CPU checks it on the way."""
+    """Copy `p` into arrays that no tensor uses. The CPU checks it on the way."""
     if p.facts & VALID or is_gpu(p.indices):
         pointers = None if p.pointers is None else packed_copy(p.pointers)
         return Pattern(pointers, packed_copy(p.indices), p.shape, p.facts, True)
@@ -77,7 +77,7 @@ def copy(p: Pattern) -> Pattern:
 
 
 def sort(p: Pattern) -> tuple[Pattern, Tensor, Tensor]:
-    """The canonical pattern, the order that sorts the entries, and the offsets of its runs."""
+    """Return the canonical pattern, the sorting order, and where each run of duplicates starts."""
     kernel = _OPERATORS["_sort"] if torch.compiler.is_dynamo_compiling() else KERNELS["_sort"]
     pointers, indices, order, offsets = kernel(p.pointers, p.indices, p.shape, p.facts)
     return p.like(pointers, indices), order, offsets
@@ -89,7 +89,7 @@ def coalesce(p: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
 
 
 def canonical(p: Pattern, values: Tensor) -> tuple[Pattern, Tensor]:
-    """As `coalesce`, but hands back its arguments when they are canonical already."""
+    """Sort the entries and sum duplicates, or return the arguments if that changes nothing."""
     has_data = type(p.indices) is Tensor  # a traced pattern cannot be looked at
     return (p, values) if has_data and is_canonical(p) else coalesce(p, values)
 
@@ -113,7 +113,7 @@ def gather(values: Tensor, positions: Tensor) -> Tensor:
 
 
 def sample(p: Pattern, values: Tensor, *, query: Pattern) -> Tensor:
-    """What a canonical pattern holds at each entry of `query`; zero where it stores nothing."""
+    """Read a canonical matrix at each entry of `query`, with zero where it stores nothing."""
     return gather(values, locate(p, query=query))
 
 
@@ -161,7 +161,7 @@ def spmm(p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool = False) 
 def spmm_add_step(
     out: Tensor, p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool, alpha: Any
 ) -> "functools.partial[None]":
-    """`_spmm_add` on the CPU, as a call to make later that runs no Python."""
+    """Return a call that adds the product to `out`. It runs no Python, so no signal splits it."""
     operands = p.pointers, p.indices, p.shape, values, dense
     return functools.partial(_SPMM_ADD, out, *operands, transpose, alpha, p.facts)
 

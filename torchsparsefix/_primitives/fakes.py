@@ -16,7 +16,7 @@ Arrays = tuple[Tensor, ...]
 
 
 def register_fake(name: str, fake: Callable[..., Any]) -> None:
-    """`fake` takes the operator's arguments by name."""
+    """Register the shape function `fake`, which takes the operator's arguments by name."""
     name = f"sparsefix::{name}"
     names = [parameter.name for parameter in parameters(name)]
     torch.library.register_fake(name, lambda *args: fake(**dict(zip(names, args, strict=False))))
