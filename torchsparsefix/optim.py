@@ -73,12 +73,15 @@ class Adagrad(_optimizer.SparseSteps, _torch.optim.Adagrad):
     """
 
     def __init__(self, params: _Any, *args: _Any, **options: _Any) -> None:
-        # torch.optim's constructor makes every parameter's sum, and cannot for a sparse one. So
-        # the groups show it only their dense parameters, and get all of them back afterwards.
+        # torch.optim's constructor makes every parameter's sum. It cannot for a sparse parameter,
+        # and ours is faster to update for a table, so the groups hold those back until it is done.
         self._held_back: list[tuple[_Group, list[_Tensor]]] = []
         super().__init__(params, *args, **options)
         for group, parameters in self._held_back:
             group["params"] = parameters
+            for p in filter(_rows.may_be_a_table, parameters):
+                _optimizer.count_steps(self.state[p], group, p, 0)
+                self._sum(p, p)
         del self._held_back
 
     def add_param_group(self, param_group: _Group) -> None:
@@ -87,12 +90,15 @@ class Adagrad(_optimizer.SparseSteps, _torch.optim.Adagrad):
         if hasattr(self, "_held_back"):
             parameters = param_group["params"]
             self._held_back.append((param_group, parameters))
-            param_group["params"] = [p for p in parameters if p.layout is _torch.strided]
+            dense = (p for p in parameters if p.layout is _torch.strided)
+            param_group["params"] = [p for p in dense if not _rows.may_be_a_table(p)]
+
+    def _sum(self, p: _Tensor, weights: _Tensor) -> _Tensor:
+        initial = self.defaults["initial_accumulator_value"]
+        return _optimizer.moment(self.state[p], "sum", weights, initial)
 
     def _plan(self, group: _Group, p: _Tensor, weights: _Tensor) -> _Plan:
-        state = self.state[p]
-        total = _optimizer.moment(state, "sum", weights, self.defaults["initial_accumulator_value"])
-        count = _optimizer.count_step(state, group, weights)
+        total, count = self._sum(p, weights), _optimizer.count_steps(self.state[p], group, weights)
         rate = float(group["lr"]) / (1 + (count - 1) * group["lr_decay"])
         step = _rows.Step(rate, decay=group["weight_decay"], epsilon=group["eps"])
         return _rows.ADAGRAD, [total], step
@@ -103,7 +109,7 @@ class _AdamSteps(_optimizer.SparseSteps):
         state = self.state[p]
         names = ("exp_avg", "exp_avg_sq", "max_exp_avg_sq")[: 2 + bool(group["amsgrad"])]
         moments = [_optimizer.moment(state, name, weights) for name in names]
-        count = _optimizer.count_step(state, group, weights)
+        count = _optimizer.count_steps(state, group, weights)
         rate, decay = float(group["lr"]), group["weight_decay"]
         first, second = map(float, group["betas"])
         is_decoupled, correction = group["decoupled_weight_decay"], _math.sqrt(1 - second**count)

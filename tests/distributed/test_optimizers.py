@@ -2,6 +2,7 @@
 
 import copy
 
+import pytest
 import torch
 from torch import nn
 from torch.testing import assert_close
@@ -22,5 +23,6 @@ def _train(rank, size):
     assert_close(list(together.parameters()), list(alone.parameters()))
 
 
+@pytest.mark.sweep
 def test_ranks_train_as_one_process_does(ranks):
     ranks.run(_train)

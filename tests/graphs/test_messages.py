@@ -119,6 +119,7 @@ FORMED = {
 }
 
 
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("aggr", ["sum", "mean", "max", "min"])
 @pytest.mark.parametrize("name", FUSED)
 def test_products_of_rows_and_factors_are_fused(name, aggr):

@@ -55,6 +55,7 @@ NAMES = "spmm", "transposed", "sddmm", "amax", "amin"
 @pytest.mark.parametrize("route", [contextlib.nullcontext, without_short_paths])
 @pytest.mark.parametrize("form", ["coordinates", "compressed"])
 @pytest.mark.parametrize("name", NAMES)
+@pytest.mark.sampled(10)
 def test_results_and_gradients_are_those_of_the_terms(name, form, route):
     sizes = (0, 2, 3), (90, 1, 1), (90, 5, 1), (90, 3, 7), (90, 4, 16), (90, 2, 40), (3000, 8, 8)
     for count, heads, span in sizes:

@@ -65,6 +65,7 @@ CALLS = {
         lambda a, b, x: torch.sparse.mm(a, x, "mean"),
         lambda a, b, x: torch.sparse.mm(a, x, "amin"),
     ],
+    "sparse_mask": [lambda a, b, x: x.sparse_mask(a), lambda a, b, x: x.sparse_mask(a.coalesce())],
     "_to_dense": [lambda a, b, x: a.to_dense()],
     "coalesce": [lambda a, b, x: a.coalesce()],
     "_to_sparse": [lambda a, b, x: a.to_sparse()],

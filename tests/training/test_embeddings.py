@@ -34,6 +34,7 @@ def expected_gradient(ids, starts, upstream, mode, weights, padding, by_frequenc
     return matrix.T @ upstream.double()
 
 
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("route", [contextlib.nullcontext, without_short_paths])
 @pytest.mark.parametrize("by_frequency", [False, True])
 @pytest.mark.parametrize("padding", [None, 0, 7, ROWS - 1])
@@ -60,6 +61,7 @@ def test_the_gradient_of_a_bag_is_the_transposed_product(mode, padding, by_frequ
             assert found._indices()[0].tolist() == sorted({*ids.tolist()} - {padding})
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
 @pytest.mark.parametrize("mode", ["sum", "mean"])
 @pytest.mark.parametrize("form", ["matrix", "last offset", "only padding"])
@@ -89,6 +91,18 @@ def test_only_a_sparse_bag_reaches_our_kernel():
     for is_sparse in (False, True):
         out = torch.nn.EmbeddingBag(ROWS, 4, sparse=is_sparse)(torch.randint(ROWS, (3, 2)))
         assert primitives_run_by(out.sum().backward) == ({"_bag_gradient"} if is_sparse else set())
+
+
+@pytest.mark.parametrize("sparse_dim", [1, 2])
+def test_a_moment_is_read_at_a_gradient_as_stock_reads_it(sparse_dim):
+    moment, mask = torch.randn(3000, 7), (torch.rand(3000, 7) < 0.2).float().to_sparse(sparse_dim)
+    with torchsparsefix.unpatched():
+        expected = moment.sparse_mask(mask)
+    with threads(2):
+        found = moment.sparse_mask(mask)
+    assert found.is_coalesced() and torch.equal(found.indices(), expected.indices())
+    assert torch.equal(found.values(), expected.values())
+    assert primitives_run_by(lambda: moment.sparse_mask(mask)) == {"_whole_mask"}
 
 
 def test_the_backward_operator_of_a_bag_is_still_differentiable():

@@ -95,6 +95,7 @@ def assert_follows_the_oracle(name, options, weights, gradients):
     assert_close(dict(ours.state[weights]), dict(oracle.optimizer.state[oracle.weights]))
 
 
+@pytest.mark.sampled(20)
 @every_option
 @pytest.mark.parametrize("route", [contextlib.nullcontext, without_short_paths])
 def test_a_sparse_gradient_updates_the_rows_that_it_touches(name, options, route):
@@ -114,6 +115,7 @@ TABLES = {
 }
 
 
+@pytest.mark.sampled(10)
 @every_class
 @pytest.mark.parametrize("kind", TABLES)
 def test_tables_of_every_shape_and_dtype_follow_the_oracle(name, kind):
@@ -137,6 +139,14 @@ def test_dense_gradients_get_the_update_of_torch_optim_beside_sparse_ones(name, 
             optimizer.step()
     assert torch.equal(ours, theirs)
     assert_close(optimizers[0].state[ours], optimizers[1].state[theirs], rtol=0, atol=0)
+
+
+def test_adagrad_starts_with_the_state_that_torch_optim_makes():
+    shapes = (ROWS, 3), (0, 3), (3, 0), (3,), ()
+    parameters = [nn.Parameter(torch.ones(shape)) for shape in shapes]
+    ours, theirs = (x.Adagrad(parameters, **FULL["Adagrad"]) for x in (optim, torch.optim))
+    assert_close(ours.state_dict()["state"], theirs.state_dict()["state"])
+    assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
 
 
 def train(optimizer, steps, is_sparse=True):
@@ -201,6 +211,7 @@ def recommender():
     return nn.Sequential(nn.Embedding(ROWS, 4, sparse=True), nn.Linear(4, 1))
 
 
+@pytest.mark.sampled(4)
 @every_class
 @pytest.mark.parametrize("fused", [False, True])
 def test_a_loop_with_groups_a_scheduler_scaling_clipping_and_accumulation(name, fused):
@@ -282,6 +293,7 @@ LAYOUTS = {
 }
 
 
+@pytest.mark.sampled(10)
 @every_class
 @pytest.mark.parametrize("layout", LAYOUTS)
 @pytest.mark.parametrize("multiply", [torchsparsefix.ops.spmm, lambda a, x: a.to_dense() @ x])

@@ -26,7 +26,7 @@ def moment(state: State, name: str, weights: Tensor, initial: float = 0.0) -> Te
     dtype = torch.float32 if weights.dtype in HALVES else weights.dtype
     if found is None:
         start = complex(initial, initial) if dtype.is_complex else initial
-        found = state[name] = torch.full_like(weights, start, dtype=dtype)
+        found = state[name] = rows.new_moment(weights, dtype, start)
     elif found.shape != weights.shape:
         raise RuntimeError(
             f"the optimizer's {name} has shape {tuple(found.shape)}, but the parameter stores "
@@ -37,14 +37,14 @@ def moment(state: State, name: str, weights: Tensor, initial: float = 0.0) -> Te
     return found
 
 
-def count_step(state: State, group: Group, weights: Tensor) -> float:
-    """Add one to the parameter's count of steps, which is kept as torch.optim keeps it."""
+def count_steps(state: State, group: Group, weights: Tensor, steps: int = 1) -> float:
+    """Add to the parameter's count of steps, kept as torch.optim keeps it, and return the count."""
     if "step" not in state:
         is_fused = bool(group.get("fused"))
         is_double = torch.get_default_dtype() is torch.float64 and not is_fused
         dtype = torch.float64 if is_double else torch.float32
         state["step"] = torch.zeros((), dtype=dtype, device=weights.device if is_fused else "cpu")
-    count: float = state["step"].item() + 1
+    count: float = state["step"].item() + steps
     state["step"].fill_(count)
     return count
 
@@ -82,10 +82,9 @@ class SparseSteps(torch.optim.Optimizer):
                 dense_groups.append(group | {"params": dense})
         with torch.no_grad():
             found = [self._target(*each) for each in sparse]
-        if dense_groups:
-            self._dense_step(dense_groups)
-        if sparse and not getattr(self, "found_inf", None):  # GradScaler sets it, if `fused`
-            with torch.no_grad():
+            if dense_groups:
+                self._dense_step(dense_groups)
+            if sparse and not getattr(self, "found_inf", None):  # GradScaler sets it, if `fused`
                 for (group, p, _), target in zip(sparse, found, strict=True):
                     self._sparse_step(group, p, target)
         return loss

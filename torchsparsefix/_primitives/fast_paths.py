@@ -26,6 +26,7 @@ add_ = _define("add_", f"{_INTO}, Tensor b, float alpha", "bool")
 mul = _define("mul", _TWO)
 scale = _define("scale", f"{_ONE}, Tensor? dense, float number, bool divides")
 is_canonical = _define("is_canonical", _ONE, "bool")  # False for a bad index too
+mask = _define("mask", _TWO)
 to_dense = _define("to_dense", _ONE)
 coalesce = _define("coalesce", _ONE)
 to_coo = _define("to_coo", _ONE)

@@ -146,6 +146,7 @@ def _coo_mask(input: Parts, mask: Parts) -> Parts:
     aten=["sparse_mask"],
     keys=AUTOGRAD_KEYS + COMPRESSED_KEYS,
     mode=["sparse_mask"],
+    short={"sparse_mask": fast_paths.mask},
     title="`sparse_mask`",
 )
 def sparse_mask(input: Array, mask: Array) -> Parts:
