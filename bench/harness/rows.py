@@ -9,7 +9,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ..cases import embeddings, few, graphs, host, jobs, prepared, solves, steps, whole
+from ..cases import embeddings, few, graphs, host, jobs, prepared, scatter, solves, steps, whole
 from ..cases import operators as cases
 from ..rivals.peers import SciPy
 from .results import ANY, STOCK
@@ -387,6 +387,15 @@ GEOMETRIC = [
         ),
     )
 ]
+SCATTER = [
+    _row(
+        f"scatter-{x}",
+        f"`scatter` with {x}, against `scatter_reduce`",
+        partial(scatter.step, reduce=x),
+        cpu=Target(target),
+    )
+    for x, target in (("sum", 5), ("mean", 5), ("max", 4))
+]
 
 
 def _table_steps(is_fused: bool) -> dict[str, Callable[..., Case]]:
@@ -445,4 +454,4 @@ ROWS = {
     row.key: row
     for row in (*SMALL_STEPS.values(), HOST, *PREPARED, PRUNED, *JOBS, *LAYERS, SET_UP, *WHOLE)
 }
-ROWS |= {row.key: row for row in (*(row for _, row in GEOMETRIC), *TABLES, *SOLVES)}
+ROWS |= {row.key: row for row in (*(row for _, row in GEOMETRIC), *SCATTER, *TABLES, *SOLVES)}

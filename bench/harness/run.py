@@ -127,6 +127,7 @@ def _plan(options: Options, results: Results) -> Iterator[tuple[Timing, Callable
         ("x".join(map(str, jobs.WEIGHT)), rows.LAYERS, model_with_peers),
         (whole.TRANSFORMER, [rows.TRANSFORMER], model_with_peers),
         ("skewed", rows.TABLES, table),
+        ("random", rows.SCATTER, lambda build, x: model(partial(build, share=options.share), x)),
     ]
     if any(isinstance(peer, SciPy) for peer in options.peers.members):
         groups.append((solves.GRID, rows.SOLVES, grid))

@@ -242,7 +242,7 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         "Geometric means for a training step of two layers on `edge_index`, accelerated. The last "
         "columns cover the networks that give the same result by those routes.",
         ("Work", *header[1:3], worst[0], *(f"x {name}" for name in _GRAPH_ROUTES)),
-        _beside(results, threads, [row for _, row in rows.GEOMETRIC], _GRAPH_ROUTES),
+        _beside(results, threads, [row for _, row in rows.GEOMETRIC] + rows.SCATTER, _GRAPH_ROUTES),
     )
     yield _section(
         f"Embedding tables on {threads_in_words(threads)}",
