@@ -290,14 +290,16 @@ class SparseStorage:
             state.get, ("_row", "_rowptr", "_col", "_value", "_sparse_sizes")
         )
         read = SparseStorage(row, rowptr, col, value, sizes, is_sorted=True)
-        has_both = row is not None and rowptr is not None and not rowptr.is_meta
-        if has_both and not torch.equal(rowptr.long(), read._pattern.crow_indices()):
+        found = read._pattern.crow_indices()
+        if rowptr is not None and not found.is_meta and not torch.equal(rowptr.long(), found):
             raise RuntimeError("the stored 'row' and 'rowptr' of a SparseTensor disagree")
         vars(self).update(vars(read))
 
     def __getattr__(self, name: str) -> Any:
         if name not in ("_pattern", "_count", "_value", "_cache") or "_unread" not in vars(self):
             raise AttributeError(f"'SparseStorage' object has no attribute '{name}'")
+        if is_reading_old_format():
+            raise RuntimeError("a SparseTensor in this old format cannot be used while it loads")
         self.__setstate__(vars(self)["_unread"])
         del vars(self)["_unread"]
         return vars(self)[name]

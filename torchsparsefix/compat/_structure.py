@@ -193,8 +193,8 @@ def cat(tensors: Sequence[SparseTensor], dim: int | Sequence[int]) -> SparseTens
     given = [x for x in values if x is not None]
     value = torch.cat(given) if len(given) == len(values) else None
     out = first._new(row, None, col, value, (rows, cols), is_sorted=0 in dims)
-    kept = {(0,): ("rowptr", "rowcount"), (1,): ("colptr", "colcount")}
-    out.storage._inherit(storages, ("row", *kept.get(tuple(dims), ("rowptr", *OPTIONAL))))
+    kept = ("rowptr", "rowcount") if dims == [0] else ("colptr", "colcount")
+    out.storage._inherit(storages, ("row", *(kept if len(dims) == 1 else ("rowptr", *OPTIONAL))))
     return out
 
 

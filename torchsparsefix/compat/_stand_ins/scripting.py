@@ -7,6 +7,7 @@ The three functions of torch_scatter that such a layer does run have twins that 
 
 # ruff: noqa: UP045 (TorchScript cannot read `|` inside brackets)
 
+import contextlib
 import warnings
 from collections.abc import Callable, Iterable
 from types import FunctionType
@@ -199,7 +200,8 @@ def register(members: Iterable[tuple[str, Any]]) -> None:
             vars(member)["__prepare_scriptable__"] = lambda twin=twin: (
                 twin or left_out("TorchScript")
             )
-    with warnings.catch_warnings():
+    # Where TorchScript cannot run, as without source files, no script will ask for the twins.
+    with warnings.catch_warnings(), contextlib.suppress(Exception):
         warnings.simplefilter("ignore")  # that TorchScript is deprecated
         torch.jit.script(_matmul)  # and with it the class of its argument
-    compile_as(SparseTensor, LeftOutOfTorchScript)
+        compile_as(SparseTensor, LeftOutOfTorchScript)
