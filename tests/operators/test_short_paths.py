@@ -75,6 +75,12 @@ CALLS = {
     "sum.dim_IntList": [lambda a, b, x: a.sum(0), lambda a, b, x: a.sum(-1)],
     "_sparse_softmax": [lambda a, b, x: torch.sparse.softmax(a, 1)],
     "_sparse_log_softmax": [lambda a, b, x: torch.sparse.log_softmax(a, -1)],
+    "triangular_solve": [
+        lambda a, b, x: torch.triangular_solve(x, a, False, True, True)[0].nan_to_num(7)
+    ],
+    "linalg_solve_triangular": [
+        lambda a, b, x: torch.linalg.solve_triangular(a, x, upper=True, unitriangular=True)
+    ],
     "select.int": [lambda a, b, x: a[1], lambda a, b, x: a[-1]],
     "index.Tensor": [lambda a, b, x: a[IDS[1]]],
     "index_select": [lambda a, b, x: a.index_select(0, IDS[1])],
@@ -86,6 +92,7 @@ ONLY_COMPRESSED = {
     "sum.dim_IntList",
     "index.Tensor",
 }
+ONLY_COMPRESSED |= {"triangular_solve", "linalg_solve_triangular"}
 ONLY_COMPRESSED |= {"index_select", "select.int", "_sparse_softmax", "_sparse_log_softmax"}
 
 

@@ -225,10 +225,10 @@ def test_linalg_solve_writes_into_out():
     assert_close(out, torch.linalg.solve(dense, b))
 
 
-def test_a_sparse_matrix_is_not_taken_for_lu_factors():
-    with pytest.raises(NotImplementedError):
-        pivots = torch.tensor([1, 2], dtype=torch.int32)
-        torch.linalg.lu_solve(torch.eye(2).to_sparse(), pivots, torch.ones(2, 1))
+def test_a_sparse_argument_of_lu_solve_means_factors_outside_the_formula():
+    dense, b = system()
+    factors, pivots = torch.linalg.lu_factor(dense)
+    assert_close(torch.linalg.lu_solve(factors.to_sparse(), pivots, dense @ dense), dense)
 
 
 def test_a_large_gradient_is_sparse_or_announced():

@@ -10,5 +10,6 @@
 | `destinations`, `writes` | The rules of in-place and ``out=`` calls, and their writes |
 | `views` | The refusal of a write to a slice |
 | `promotion` | The rules that records name for dtypes |
+| `fallback`, `refusals` | A call with no sparse kernel: on dense copies, or refused with advice |
 | `routes` | Stock's route on a GPU |
 """

@@ -13,7 +13,7 @@ from .._stock import shims
 from .._torch.library import Library, Stock, parameters, writing_operators
 from .._torch.state import hide_from_compiler, is_ordinary, without_autograd
 from .._torch.subclass import without_torch_function
-from . import views
+from . import fallback, views
 from .gate import Entry, Gate
 from .record import AUTOGRAD_KEYS, OPERATORS, SPARSE_KEYS, Function, Operator
 
@@ -124,12 +124,13 @@ def patch() -> None:
     with _lock:
         if _installed:
             return
-        kernels = [entry.kernel(Stock(entry.name, entry.key)) for entry in table()]
+        kernels = [entry.kernel(fallback.kept(entry.name, entry.key)) for entry in table()]
         libraries = {space: Library(space) for space in {x.name.split("::")[0] for x in table()}}
         _installed.extend(libraries.values())
         for (name, key, _), kernel in zip(table(), kernels, strict=True):
             library = libraries[name.split("::")[0]]
             library.register(name, key, kernel, with_keys=key in AUTOGRAD_KEYS)
+        _installed.extend(fallback.install(entry.name for entry in table()))
         shims.install()
 
 

@@ -13,8 +13,9 @@ from .version import MissingName, find
 _open, _get_schema = find("_C._dispatch_library"), find("_C._get_schema")
 _has_kernel = find("_C._dispatch_has_computed_kernel_for_dispatch_key")
 _registered = find("_C._dispatch_get_registrations_for_dispatch_key")
+_has_fallback = find("_C._dispatch_has_backend_fallback")
 _Key, _KeySet = find("_C.DispatchKey"), find("_C.DispatchKeySet")
-for _method in ("define", "impl", "reset"):
+for _method in ("define", "impl", "fallback", "reset"):
     find(f"_C._DispatchModule.{_method}")
 for _attribute in ("_op", "_schema"):
     find(f"ops.aten.add.Tensor.{_attribute}")
@@ -42,6 +43,11 @@ class Library:
         with warnings.catch_warnings():
             warnings.simplefilter("ignore")  # torch warns when a kernel is replaced
             self._handle.impl(name, key, kernel, with_keys)
+
+    def register_fallback(self, key: str, kernel: Kernel) -> None:
+        """Serve every operator that has no kernel under `key`, unless another library does."""
+        if not _has_fallback(getattr(_Key, key)):
+            self._handle.fallback(getattr(_Key, key), kernel, False)
 
     def close(self) -> None:
         self._handle.reset()
