@@ -53,7 +53,7 @@ ANY_SHAPE = [
     lambda a, x: a * x[0],
     lambda a, x: a * x[:, :1].to_sparse(),
     lambda a, x: a * 2,
-    lambda a, x: a.mul_(2),
+    lambda a, x: a.mul_(x[0]),
     lambda a, x: a * x.double(),
     lambda a, x: a.to_dense(),
     lambda a, x: a.coalesce(),
