@@ -111,6 +111,15 @@ def test_every_form_gets_both_gradients_from_one_pass(form):
     assert_close((found[0].to_dense(), found[1]), (to_a * (dense != 0), to_x), atol=1e-4, rtol=1e-4)
 
 
+def test_one_pass_takes_a_batch_of_gradients():
+    p, x = _prepared("every short length"), torch.randn(50, 16, requires_grad=True)
+    leaves, grads = (p.values().clone().requires_grad_(), x), torch.randn(2, 120, 16)
+    out = p.with_values(leaves[0]) @ x
+    last = torch.autograd.grad(out, leaves, grads[1], retain_graph=True)
+    both = torch.autograd.grad(out, leaves, grads, is_grads_batched=True)
+    assert_close([found[1] for found in both], list(last))
+
+
 def test_any_number_of_threads_gives_the_same_bits():
     p, found, before = _prepared(), [], torch.get_num_threads()
     values, x = p.values().clone().requires_grad_(), torch.randn(300, 16, requires_grad=True)

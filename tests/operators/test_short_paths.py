@@ -52,6 +52,7 @@ CALLS = {
         lambda a, b, x: torch.addmm(x[0], a, x),
         lambda a, b, x: torch.addmm(x, a, x, beta=2, alpha=3),
         lambda a, b, x: torch.addmm(x, x, a, alpha=0),
+        lambda a, b, x: torch.addmm(x[0], a, b, alpha=2),
         lambda a, b, x: torch.addmm(x / 0 if x.is_floating_point() else x, a, x, beta=0),
     ],
     "addmm_": [lambda a, b, x: x.addmm_(a, x, beta=2)],

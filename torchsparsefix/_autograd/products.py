@@ -17,6 +17,7 @@ from .._primitives.backends import KERNELS, has_block_product, is_gpu
 from .._primitives.indexing import coordinates
 from .._primitives.owned import OwnedPattern
 from .._primitives.pattern import Pattern
+from .._torch.autograd import saved_hooks
 from .._torch.state import is_autocasting, is_below_autograd, is_in_forward_mode, without_autograd
 from .node import Rule, record
 from .saving import save_with_pattern, saved_with_pattern
@@ -126,7 +127,7 @@ def planned_product(p: OwnedPattern, values: Tensor, vector: Tensor) -> Any:
     plan = p.derived.get("plan")
     if plan is None or vector.dim() != 1 or vector.requires_grad or values.requires_grad:
         return None
-    if is_autocasting() or not fused.serves(vector, in_graph=False):
+    if is_autocasting() or saved_hooks() or not fused.serves(vector, in_graph=False):
         return None
     try:
         with without_autograd():

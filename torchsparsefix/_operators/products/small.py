@@ -28,9 +28,6 @@ def reduced_mm(a: Tensor, b: Tensor, reduce: str = "sum") -> Result:
 
 
 def _is_small(a: Tensor, b: Tensor) -> bool:
-    """Return True for a small dense product. That of two sparse factors is sparse."""
-    if a.layout is not torch.strided and b.layout is not torch.strided:
-        return False
     return a.dim() == 2 and a.shape[0] * (b.shape[1] if b.dim() > 1 else 1) <= _SMALL_RESULT
 
 
@@ -46,6 +43,8 @@ def added(multiply: Callable[..., Result]) -> Callable[..., Result]:
         if not (are_real and b.dtype in _FLOATS and _is_alike(c, b) and _is_small(a, b)):
             return None
         if (out := multiply(a, b)) is None:
+            return None
+        if out.layout is not torch.strided and (out := fast_paths.to_dense(out)) is None:
             return None
         if alpha != 1:
             out.mul_(alpha) if alpha else out.zero_()  # which annihilates NaN
@@ -65,6 +64,7 @@ def written(compute: Callable[..., Result]) -> Callable[..., Result]:
         if not (_is_alike(out, args[-1]) and _is_small(*args[-2:])):
             return None
         result = compute(*args, **scalars)
-        return None if result is None or result.shape != out.shape else out.copy_(result)
+        fits = result is not None and result.layout is out.layout and result.shape == out.shape
+        return out.copy_(result) if fits else None  # type: ignore[arg-type]
 
     return fast_path
