@@ -34,15 +34,15 @@ def mixed(a, x):
 def test_plain_spellings_reach_our_kernels_only_while_patched(layout):
     a, x = torch.eye(3).to_sparse(layout=layout), torch.ones(3, 2)
     for call, whole, primitive in [
-        (lambda: a + a, "_whole_add", "_merge"),
-        (lambda: a * a, "_whole_mul", "_merge"),
-        (lambda: a @ x, "_whole_mm", "_spmm"),
-        (lambda: a.t() @ x, "_whole_mm", "_spmm"),
+        (lambda: a + a, "_fast_add", "_merge"),
+        (lambda: a * a, "_fast_mul", "_merge"),
+        (lambda: a @ x, "_fast_mm", "_spmm"),
+        (lambda: a.t() @ x, "_fast_mm", "_spmm"),
         (lambda: a @ a, None, "_spgemm"),
-        (lambda: torch.sparse.mm(a, x), "_whole_mm", "_spmm"),
-        (lambda: a.to_dense(), "_whole_to_dense", "_to_dense"),
-        (lambda: torch.ones(3, 3).add_(a), "_whole_add_", "_scatter_add"),
-        (torch.sparse_coo_tensor([[1, 0]], [1, 2], (2,)).coalesce, "_whole_coalesce", "_coalesce"),
+        (lambda: torch.sparse.mm(a, x), "_fast_mm", "_spmm"),
+        (lambda: a.to_dense(), "_fast_to_dense", "_to_dense"),
+        (lambda: torch.ones(3, 3).add_(a), "_fast_add_", "_scatter_add"),
+        (torch.sparse_coo_tensor([[1, 0]], [1, 2], (2,)).coalesce, "_fast_coalesce", "_coalesce"),
     ]:
         assert whole is None or primitives_run_by(call) == {whole}
         with without_short_paths():

@@ -142,4 +142,4 @@ def test_the_usual_operands_take_the_short_path(name):
         layout = CSR if name in ONLY_COMPRESSED else COO
         a = torch.eye(6).to_sparse(layout=layout)
         ran = primitives_run_by(lambda a=a, call=call: call(a, a, torch.ones(6, 6)))
-        assert ran and all(step.startswith("_whole_") for step in ran)
+        assert ran and all(step.startswith("_fast_") for step in ran)

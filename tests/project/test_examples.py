@@ -84,7 +84,7 @@ def test_gcn_runs_our_kernels_when_patched_and_only_then():
         return [event.name for event in profile.events()]
 
     # Three products each in the forward pass, the backward pass and the evaluation.
-    assert sum(name in ("sparsefix::_spmm", "sparsefix::_whole_mm") for name in operators()) == 9
+    assert sum(name in ("sparsefix::_spmm", "sparsefix::_fast_mm") for name in operators()) == 9
     with torchsparsefix.unpatched():
         assert not [name for name in operators() if name.startswith("sparsefix::")]
 

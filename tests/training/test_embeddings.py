@@ -102,7 +102,7 @@ def test_a_moment_is_read_at_a_gradient_as_stock_reads_it(sparse_dim):
         found = moment.sparse_mask(mask)
     assert found.is_coalesced() and torch.equal(found.indices(), expected.indices())
     assert torch.equal(found.values(), expected.values())
-    assert primitives_run_by(lambda: moment.sparse_mask(mask)) == {"_whole_mask"}
+    assert primitives_run_by(lambda: moment.sparse_mask(mask)) == {"_fast_mask"}
 
 
 def test_the_backward_operator_of_a_bag_is_still_differentiable():

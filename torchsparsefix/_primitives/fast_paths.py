@@ -9,8 +9,8 @@ from .schemas import LIBRARY
 
 
 def _define(name: str, parameters: str, result: str = "Tensor?") -> Kernel:
-    LIBRARY.define(f"_whole_{name}({parameters}) -> {result}")
-    return quickest(f"sparsefix::_whole_{name}")
+    LIBRARY.define(f"_fast_{name}({parameters}) -> {result}")
+    return quickest(f"sparsefix::_fast_{name}")
 
 
 _ONE, _TWO, _INTO = "Tensor a", "Tensor a, Tensor b", "Tensor(a!) out"

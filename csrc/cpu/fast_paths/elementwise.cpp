@@ -242,16 +242,16 @@ OptionalTensor embedding_gradient(Tensor grad, Tensor ids, int64_t rows) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
-  m.impl("_whole_add", TORCH_BOX(&sum));
-  m.impl("_whole_add_", TORCH_BOX(&add_into));
-  m.impl("_whole_mul", TORCH_BOX(&product));
-  m.impl("_whole_scale", TORCH_BOX(&scaled));
-  m.impl("_whole_to_dense", TORCH_BOX(&dense_form));
-  m.impl("_whole_coalesce", TORCH_BOX(&coalesced_form));
-  m.impl("_whole_is_canonical", TORCH_BOX(&is_known_canonical));
-  m.impl("_whole_to_coo", TORCH_BOX(&coordinate_form));
-  m.impl("_whole_to_csr", TORCH_BOX(&compressed_form));
-  m.impl("_whole_embedding_gradient", TORCH_BOX(&embedding_gradient));
+  m.impl("_fast_add", TORCH_BOX(&sum));
+  m.impl("_fast_add_", TORCH_BOX(&add_into));
+  m.impl("_fast_mul", TORCH_BOX(&product));
+  m.impl("_fast_scale", TORCH_BOX(&scaled));
+  m.impl("_fast_to_dense", TORCH_BOX(&dense_form));
+  m.impl("_fast_coalesce", TORCH_BOX(&coalesced_form));
+  m.impl("_fast_is_canonical", TORCH_BOX(&is_known_canonical));
+  m.impl("_fast_to_coo", TORCH_BOX(&coordinate_form));
+  m.impl("_fast_to_csr", TORCH_BOX(&compressed_form));
+  m.impl("_fast_embedding_gradient", TORCH_BOX(&embedding_gradient));
 }
 
 }  // namespace sparsefix

@@ -86,10 +86,10 @@ OptionalTensor take(Tensor tensor, int64_t dim, Tensor index) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
-  m.impl("_whole_sum", TORCH_BOX(&sum_along));
-  m.impl("_whole_softmax", TORCH_BOX(&softmax_along));
-  m.impl("_whole_line", TORCH_BOX(&line));
-  m.impl("_whole_take", TORCH_BOX(&take));
+  m.impl("_fast_sum", TORCH_BOX(&sum_along));
+  m.impl("_fast_softmax", TORCH_BOX(&softmax_along));
+  m.impl("_fast_line", TORCH_BOX(&line));
+  m.impl("_fast_take", TORCH_BOX(&take));
 }
 
 }  // namespace sparsefix

@@ -151,11 +151,11 @@ OptionalTensor bmm(Tensor tensor, Tensor dense) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
-  m.impl("_whole_mm", TORCH_BOX(&mm));
-  m.impl("_whole_mv", TORCH_BOX(&mv));
-  m.impl("_whole_mean", TORCH_BOX(&mean));
-  m.impl("_whole_extreme", TORCH_BOX(&extreme));
-  m.impl("_whole_bmm", TORCH_BOX(&bmm));
+  m.impl("_fast_mm", TORCH_BOX(&mm));
+  m.impl("_fast_mv", TORCH_BOX(&mv));
+  m.impl("_fast_mean", TORCH_BOX(&mean));
+  m.impl("_fast_extreme", TORCH_BOX(&extreme));
+  m.impl("_fast_bmm", TORCH_BOX(&bmm));
 }
 
 }  // namespace sparsefix

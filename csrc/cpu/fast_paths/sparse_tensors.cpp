@@ -48,7 +48,7 @@ Tensor assemble(int64_t code, OptionalTensor pointers, Tensor indices, Tensor va
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
-  m.impl("_whole_assemble", TORCH_BOX(&assemble));
+  m.impl("_fast_assemble", TORCH_BOX(&assemble));
 }
 
 Layout layout_of(const Tensor& tensor) {

@@ -88,7 +88,7 @@ OptionalTensor triangular_solve(Tensor tensor, Tensor b, bool upper, bool transp
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
-  m.impl("_whole_triangular_solve", TORCH_BOX(&triangular_solve));
+  m.impl("_fast_triangular_solve", TORCH_BOX(&triangular_solve));
 }
 
 }  // namespace sparsefix

@@ -46,7 +46,7 @@ OptionalTensor masked(Tensor dense, Tensor mask) {
 }  // namespace
 
 STABLE_TORCH_LIBRARY_IMPL(sparsefix, CompositeExplicitAutograd, m) {
-  m.impl("_whole_mask", TORCH_BOX(&masked));
+  m.impl("_fast_mask", TORCH_BOX(&masked));
 }
 
 }  // namespace sparsefix
