@@ -8,7 +8,7 @@ import torch
 from torch.testing import assert_close
 
 from torchsparsefix import prepare
-from torchsparsefix._primitives import backends, fused
+from torchsparsefix._primitives import backends, calls, fused
 from torchsparsefix._primitives.backends import KERNELS
 
 from ..support.profiling import primitives_run_by
@@ -114,7 +114,7 @@ def test_every_form_gets_both_gradients_from_one_pass(form):
 def test_one_pass_takes_a_batch_of_gradients():
     p, x = _prepared("every short length"), torch.randn(50, 16, requires_grad=True)
     leaves, grads = (p.values().clone().requires_grad_(), x), torch.randn(2, 120, 16)
-    out = p.with_values(leaves[0]) @ x
+    out = calls.spmm(p._pattern, *leaves)
     last = torch.autograd.grad(out, leaves, grads[1], retain_graph=True)
     both = torch.autograd.grad(out, leaves, grads, is_grads_batched=True)
     assert_close([found[1] for found in both], list(last))
