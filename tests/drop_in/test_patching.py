@@ -95,6 +95,7 @@ atexit.register(lambda: (a + a).to_dense())
 
 def test_dense_operators_keep_their_own_kernels():
     only_sparse_code_calls = ("sparse", "coalesce", "to_dense", "spsolve")
+    only_sparse_code_calls += ("::smm", "hspmm", "sspaddmm")
     only_sparse_code_calls += ("shallow_copy_type",)  # and ``a.data = b``, which is rare
     for entry in table():
         if not entry.key.startswith("Sparse"):

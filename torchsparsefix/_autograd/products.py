@@ -157,7 +157,7 @@ def sddmm_gradients(grad: Tensor, p: Pattern, x: Factor, y: Factor, shape: Any =
 def _tiled(is_linear: bool, p: Pattern, values: Tensor, x: Tensor, bias: Factor) -> Any:
     if is_linear:
         return fused.linear(p.pointers, p.indices, p.shape, values, x, bias, p.facts)
-    kernel = vendor.block_product if is_gpu(x) else fused.block_product
+    kernel: Any = vendor.block_product if is_gpu(x) else fused.block_product
     return kernel(p.pointers, p.indices, p.shape, values, x, p.facts)
 
 
