@@ -18,6 +18,7 @@ from torch.utils.checkpoint import checkpoint
 from torchsparsefix._geometric import layers
 from torchsparsefix.geometric import accelerate
 
+from ..support.profiling import primitives_run_by
 from .common import EDGES, NODES, WIDTH, assert_unchanged, edges, forms_messages, leaf, results
 
 pytestmark = pytest.mark.filterwarnings("ignore")
@@ -265,7 +266,7 @@ def test_transforms_and_traces_take_the_old_path():
 
 @pytest.mark.sweep
 def test_compiled_and_scripted_layers_and_messages_are_unchanged():
-    x, layer = leaf(NODES, WIDTH), geometric.nn.SAGEConv(WIDTH, WIDTH).double()
+    x, layer = leaf(NODES, WIDTH), geometric.nn.AGNNConv().double()
     with accelerate():
         made = torch.jit.script(layer), torch.compile(layer, backend="aot_eager", fullgraph=True)
         for other in made:
@@ -314,6 +315,42 @@ def test_asking_too_late_for_the_gradient_of_fused_messages_raises(ask):
         ask(out, kept[0])
 
 
+@pytest.mark.parametrize("aggr", ["sum", "max"])
+def test_a_batch_of_gradients_is_unchanged(aggr):
+    def message(i, j, w):
+        return j * geometric.utils.softmax((i * j).sum(-1, keepdim=True), edges()[1])
+
+    call, (x, _) = program(Layer(message, aggr))
+    batch = torch.randn(3, NODES, WIDTH).double()
+
+    def gradients():
+        grad = functools.partial(torch.autograd.grad, call(), x, retain_graph=True)
+        return grad(batch, is_grads_batched=True), torch.vmap(grad)(batch)
+
+    expected = gradients()
+    with accelerate():
+        assert_close(gradients(), expected)
+
+
+@pytest.mark.parametrize("tail", [(), (1,), (2,), (3,), (2, 2), (8,), (16,)], ids=str)
+@pytest.mark.parametrize("nodes", [None, NODES])
+def test_the_softmax_over_edges_is_unchanged_to_second_order(tail, nodes):
+    def call():
+        out = geometric.utils.softmax(scores, edges()[1], num_nodes=nodes).mul_(2)
+        return out, torch.autograd.grad(out.square().sum(), scores, create_graph=True)
+
+    scores = torch.randn(EDGES, *tail).double() * 3
+    scores[:4] = torch.tensor([torch.nan, torch.inf, -torch.inf, 1e4]).view(4, *[1] * len(tail))
+    assert_unchanged(call, [scores.requires_grad_()])
+    with accelerate():
+        assert ("_narrow_reduce" in primitives_run_by(call)) == (tail != (16,))
+
+
+def test_narrow_rows_are_gathered_at_once_and_may_be_written_to():
+    layer = Layer(lambda i, j, w: j.mul_(w) * i)
+    assert_unchanged(*program(layer, leaf(NODES, 1)))
+
+
 def test_a_write_through_a_view_that_a_custom_function_would_miss_raises():
     def message(i, j, w):
         j[0].mul_(2)
@@ -347,12 +384,13 @@ def test_messages_are_freed_without_the_garbage_collector():
 
 
 def test_only_the_call_that_accelerated_undoes_it():
-    before = dict(vars(geometric.nn.MessagePassing))
+    before, softmax = dict(vars(geometric.nn.MessagePassing)), geometric.utils.softmax
     with accelerate():
         with accelerate():
             pass
         assert vars(geometric.nn.MessagePassing) != before
     assert vars(geometric.nn.MessagePassing) == before
+    assert geometric.utils.softmax is geometric.nn.conv.gat_conv.softmax is softmax
 
 
 def test_small_graphs_take_the_old_path(monkeypatch):

@@ -57,8 +57,8 @@ NAMES = "spmm", "transposed", "sddmm", "amax", "amin"
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled(10)
 def test_results_and_gradients_are_those_of_the_terms(name, form, route):
-    sizes = (0, 2, 3), (90, 1, 1), (90, 5, 1), (90, 3, 7), (90, 4, 16), (90, 2, 40), (3000, 8, 8)
-    for count, heads, span in sizes:
+    sizes = (0, 2, 3), (90, 1, 1), (90, 11, 1), (90, 3, 13), (90, 2, 40), (6000, 8, 8)
+    for count, heads, span in (*sizes, (90, 2, 2), (90, 3, 4), (90, 2, 7), (90, 4, 16)):
         (p, rows, cols), given = pattern(form, count), operands(count, heads, span)
         with route(), threads(2):
             found, expected = ours(name, p, *given), by_terms(name, rows, cols, *given)

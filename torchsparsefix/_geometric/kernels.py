@@ -33,8 +33,10 @@ def _define(name: str, parameters: str, result: str = "Tensor") -> Kernel:
     return quickest(f"sparsefix::{name}")
 
 
-_SPMM = _define("_head_spmm", "Tensor values, Tensor dense, bool transpose, Tensor[] winners")
-_SDDMM = _define("_head_sddmm", "Tensor x, Tensor y, int heads, Tensor[] winners")
+# Not a list, for which PyTorch could not loop over a batch of gradients.
+_WINNERS = "Tensor? factors=None, Tensor? candidates=None, Tensor? best=None"
+_SPMM = _define("_head_spmm", f"Tensor values, Tensor dense, bool transpose, {_WINNERS}")
+_SDDMM = _define("_head_sddmm", f"Tensor x, Tensor y, int heads, {_WINNERS}")
 _EXTREME = _define(
     "_head_extreme", "Tensor values, Tensor dense, Tensor initial, bool minimum", "(Tensor, Tensor)"
 )
@@ -86,9 +88,10 @@ def spmm(
 ) -> Tensor:
     """Sum the terms of each row, or with `transpose` those of the transposed matrix."""
     if _is_native(dense):
-        return _run(_SPMM, p, values, dense, transpose, winners)
+        return _run(_SPMM, p, values, dense, transpose, *winners)
     wide = torch.promote_types(dense.dtype, torch.float64) if dense.is_floating_point() else None
-    out = dense.new_zeros(p.shape[transpose], dense.shape[1], dtype=wide)
+    like = values[:0, :1] * dense[:0]  # under `vmap`, batched if either is
+    out = like.new_zeros(p.shape[transpose], dense.shape[1], dtype=wide)
     for part, rows, cols in _chunks(p, dense.shape[1]):
         targets, sources = (cols, rows) if transpose else (rows, cols)
         terms = _if_winning(scale_heads(dense[sources], values[part]), winners, part, rows, cols)
@@ -99,12 +102,12 @@ def spmm(
 def sddmm(p: Pattern, x: Tensor, y: Tensor, heads: int, winners: Sequence[Tensor] = ()) -> Tensor:
     """Take the dot product of each head of ``x[i]`` and ``y[j]``, for each entry ``(i, j)``."""
     if _is_native(x):
-        return _run(_SDDMM, p, x, y, heads, winners)
-    out = x.new_empty(p.count, heads)
+        return _run(_SDDMM, p, x, y, heads, *winners)
+    dots = [x.new_empty(0, heads)]
     for part, rows, cols in _chunks(p, x.shape[1]):
         terms = _if_winning(x[rows] * y[cols], winners, part, rows, cols)
-        out[part] = terms.unflatten(1, (heads, -1)).sum(2)
-    return out
+        dots.append(terms.unflatten(1, (heads, -1)).sum(2))
+    return torch.cat(dots)
 
 
 def extreme(

@@ -10,23 +10,30 @@ from .._autograd.node import Rule, record
 from .._autograd.saving import save_with_pattern, saved_with_pattern
 from .._layouts.parts import HALVES
 from .._primitives.pattern import Pattern
+from .._torch.state import is_tracked
 from . import kernels
 
 Gradients = tuple[Tensor | None, Tensor | None]
 
 
+def apply(rule: Rule, *args: Any) -> Tensor:
+    """Run a rule, with a node only if a gradient is wanted. Without one, its `ctx` is None."""
+    is_wanted = any(isinstance(x, Tensor) and is_tracked(x) for x in args)
+    return record(rule, *args) if is_wanted else rule.forward(None, *args)  # type: ignore[no-any-return]
+
+
 def _save_factors(ctx: Any, p: Pattern, a: Tensor, b: Tensor, winners: Sequence[Tensor]) -> None:
     """Save each factor only if the other's gradient is wanted."""
     wants_a, wants_b = ctx.needs_input_grad[:2]
-    if wants_a or wants_b:
-        save_with_pattern(ctx, p, a if wants_b else None, b if wants_a else None, *winners)
+    save_with_pattern(ctx, p, a if wants_b else None, b if wants_a else None, *winners)
 
 
 def _product(
     ctx: Any, values: Tensor, dense: Tensor, p: Pattern, transpose: bool, winners: Sequence[Tensor]
 ) -> Tensor:
-    ctx.transpose, ctx.heads = transpose, values.shape[1]
-    _save_factors(ctx, p, values, dense, winners)
+    if ctx:
+        ctx.transpose, ctx.heads = transpose, values.shape[1]
+        _save_factors(ctx, p, values, dense, winners)
     return kernels.spmm(p, values, dense, transpose, winners)
 
 
@@ -35,24 +42,25 @@ def _product_gradients(ctx: Any, grad: Tensor, *saved: Any) -> Gradients:
     to_values = to_dense = None
     if dense is not None:
         x, y = (dense.conj(), grad) if ctx.transpose else (grad, dense.conj())
-        to_values = record(_DOTS, x, y, p, ctx.heads, winners)
+        to_values = apply(_DOTS, x, y, p, ctx.heads, winners)
     if values is not None:
-        to_dense = record(_PRODUCT, values.conj(), grad, p, not ctx.transpose, winners)
+        to_dense = apply(_PRODUCT, values.conj(), grad, p, not ctx.transpose, winners)
     return to_values, to_dense
 
 
 def _dots(
     ctx: Any, x: Tensor, y: Tensor, p: Pattern, heads: int, winners: Sequence[Tensor]
 ) -> Tensor:
-    _save_factors(ctx, p, x, y, winners)
+    if ctx:
+        _save_factors(ctx, p, x, y, winners)
     return kernels.sddmm(p, x, y, heads, winners)
 
 
 def _dots_gradients(ctx: Any, grad: Tensor, *saved: Any) -> Gradients:
     p, x, y, *winners = saved_with_pattern(ctx, saved)
     return (
-        None if y is None else record(_PRODUCT, grad, y.conj(), p, False, winners),
-        None if x is None else record(_PRODUCT, grad, x.conj(), p, True, winners),
+        None if y is None else apply(_PRODUCT, grad, y.conj(), p, False, winners),
+        None if x is None else apply(_PRODUCT, grad, x.conj(), p, True, winners),
     )
 
 
@@ -60,7 +68,7 @@ def _extreme(
     ctx: Any, values: Tensor, dense: Tensor, p: Pattern, initial: Tensor, minimum: bool
 ) -> Tensor:
     best, ties = kernels.extreme(p, values, dense, initial, minimum)
-    if any(ctx.needs_input_grad):
+    if ctx:
         save_with_pattern(ctx, p, values, dense, best, ties)
     return best
 
@@ -70,8 +78,8 @@ def _extreme_gradients(ctx: Any, grad: Tensor, *saved: Any) -> Gradients:
     share, winners = grad / ties, [x.detach() for x in (values, dense, best)]
     wants_values, wants_dense = ctx.needs_input_grad[:2]
     return (
-        record(_DOTS, share, dense, p, values.shape[1], winners) if wants_values else None,
-        record(_PRODUCT, values, share, p, True, winners) if wants_dense else None,
+        apply(_DOTS, share, dense, p, values.shape[1], winners) if wants_values else None,
+        apply(_PRODUCT, values, share, p, True, winners) if wants_dense else None,
     )
 
 
@@ -89,12 +97,12 @@ def spmm(p: Pattern, values: Tensor, dense: Tensor, *, transpose: bool = False) 
 
     The operands share a dtype. Repeats count separately, and the entries may be in any order.
     """
-    return record(_PRODUCT, *_widened(values, dense), p, transpose, ()).to(dense.dtype)  # type: ignore[no-any-return]
+    return apply(_PRODUCT, *_widened(values, dense), p, transpose, ()).to(dense.dtype)
 
 
 def sddmm(p: Pattern, x: Tensor, y: Tensor, heads: int) -> Tensor:
     """Return the (entries, heads) dot products of the heads of ``x[i]`` and ``y[j]``."""
-    return record(_DOTS, *_widened(x, y), p, heads, ()).to(x.dtype)  # type: ignore[no-any-return]
+    return apply(_DOTS, *_widened(x, y), p, heads, ()).to(x.dtype)
 
 
 def extreme(
@@ -107,4 +115,4 @@ def extreme(
     if initial is None:
         initial = torch.zeros(p.shape[0], dense.shape[1], dtype=dense.dtype, device=dense.device)
     *operands, start = _widened(values, dense, initial.detach())
-    return record(_EXTREME, *operands, p, start, minimum).to(dense.dtype)  # type: ignore[no-any-return]
+    return apply(_EXTREME, *operands, p, start, minimum).to(dense.dtype)
