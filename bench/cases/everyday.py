@@ -178,7 +178,10 @@ def operands(a: Matrix) -> dict[str, tuple[Any, Any]]:
     sparse, linalg = (importlib.import_module(f"scipy.sparse{x}") for x in ("", ".linalg"))
     some = torch.randint(a.entries, (max(a.entries // 40, 1),))  # half of the pairs are stored
     moved = (a.columns + (torch.rand(a.entries) < 0.5)) % width
-    matrices = {"b": Matrix.of(a.rows, moved, a.shape), "small": Matrix.of_dense(torch.eye(2))}
+    matrices = {
+        "b": Matrix.of(a.rows, moved, a.shape),
+        "small": Matrix.of_dense(torch.ones(2, 2).triu()),
+    }
     counts = a.pointers.diff(), a.columns.bincount(minlength=width)
     dense = {
         "rows": torch.randperm(height)[: height // 4 + 1],

@@ -5,7 +5,6 @@ import functools
 import pytest
 import torch
 
-from torchsparsefix import sparse_mode
 from torchsparsefix._primitives import backends, rows
 from torchsparsefix._primitives.pattern import Pattern
 
@@ -43,13 +42,10 @@ def _shuffled(size):
     return torch.randperm(size, generator=torch.Generator().manual_seed(0))[: size // 2 + 1]
 
 
-def _twice(join):
-    return sparse_mode()(lambda a: join([a, a[:, :], a]))
-
-
 CALLS = {
     "range of rows": lambda a: a[1::2],
     "range of columns": lambda a: a[:, 3:-2],
+    "steps of columns": lambda a: a[:, 1::3],
     "repeated rows": lambda a: a[_numbers(a.shape[0], 20) - 3],
     "repeated columns": lambda a: a[:, _numbers(a.shape[1], a.shape[1]) - 3],
     "shuffled columns": lambda a: a[:, _shuffled(a.shape[1])],
@@ -62,7 +58,7 @@ CALLS = {
     "triu": lambda a: a.triu(2),
     "tril": lambda a: a.tril(-1),
     "flip": lambda a: a.flip(0, 1),
-    "cat below": _twice(torch.cat),
+    "cat below": lambda a: torch.cat([a[:0], a, a[:0], a[:1], a]).to_sparse().coalesce(),
     "cat beside": lambda a: torch.cat([a.to_sparse_csr(), a.to_sparse_csr()[:, 5:]], 1),
     "block_diag": lambda a: torch.block_diag(a, a[:2], a),
     "largest of rows": lambda a: a.topk(3, 1),

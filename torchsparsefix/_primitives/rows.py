@@ -135,9 +135,10 @@ def _entries(
 
 
 def select(p: Pattern, values: Tensor, axis: int, choice: Choice) -> Entries | None:
-    """Keep the chosen rows, or the chosen columns of a canonical pattern, in the choice's order.
+    """Keep the chosen rows (axis 0) or columns, in the choice's order.
 
-    Return None if the choice is out of bounds, or if coordinates are not sorted by row.
+    Return None if the choice is out of bounds, or if the pattern is not sorted enough: coordinates
+    must be sorted by row, and for a choice of columns any pattern must be canonical.
     """
     if isinstance(choice, range):
         index, steps, size = None, (choice.start, choice.step, len(choice)), len(choice)
@@ -161,9 +162,10 @@ def triangle(p: Pattern, values: Tensor, offset: int, *, upper: bool) -> Entries
 def join(
     patterns: Sequence[Pattern], values: Sequence[Tensor], *, down: bool, across: bool
 ) -> Entries | None:
-    """Place each canonical matrix below the one before it, to its right, or both.
+    """Place each matrix below the one before it, to its right, or both.
 
-    They share one form, index dtype and dtype. Return None if that index dtype is too narrow.
+    They share one form, index dtype and dtype. Return None unless they are canonical, and that
+    index dtype holds every column.
     """
     are_moved = all(_payload(x) is not None for x in values)
     shapes = [size for p in patterns for size in p.shape]

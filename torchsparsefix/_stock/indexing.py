@@ -155,8 +155,8 @@ def _unsqueeze(a: Tensor, dim: int, *, out: None) -> bool:
     return a.layout is COO and not is_tracked(a)
 
 
-@_moves("cat stack", "`cat` and `stack` of COO tensors with the same sparse and dense dimensions")
-def _join(tensors: Sequence[Tensor], dim: int = 0, *, out: None) -> bool:
+@_moves("stack", "`stack` of COO tensors with the same sparse and dense dimensions")
+def _stack(tensors: Sequence[Tensor], dim: int = 0, *, out: None) -> bool:
     """Stock casts duplicates one by one, which is right only between floating-point types."""
     first = tensors[0]
     if first.layout is not COO:
@@ -171,3 +171,12 @@ def _join(tensors: Sequence[Tensor], dim: int = 0, *, out: None) -> bool:
         or all(x.dtype.is_floating_point for x in tensors)
         or all(x.is_coalesced() and (is_gpu(x) or is_canonical(x)) for x in tensors)
     )
+
+
+@_moves("cat", "`cat` of such tensors, but for the rows of sorted matrices on the CPU")
+def _cat(tensors: Sequence[Tensor], dim: int = 0, *, out: None) -> bool:
+    """Our kernel is faster for those, and lists the entries in the same order."""
+    if not _stack(tensors, out=out):
+        return False
+    is_by_rows = dim in (0, -2) and tensors[0].sparse_dim() == tensors[0].dim() == 2
+    return not is_by_rows or is_gpu(tensors[0]) or not all(x.is_coalesced() for x in tensors)

@@ -1,6 +1,9 @@
 // _join: canonical matrices below each other, beside each other, or along a diagonal.
 //
-// The pointers of the result follow from those of the pieces, so one pass copies the entries.
+// The pointers of the result follow from those of the pieces, so one pass checks and copies the
+// entries. It declines pieces that are not canonical.
+#include <atomic>
+
 #include "rows.h"
 
 namespace sparsefix::rows {
@@ -11,6 +14,11 @@ struct Piece {
   Rows<I> matrix;
   const Payload* payload;
   int64_t row, column, entry;  // how many of each the pieces before it have
+  bool is_known;               // to be canonical
+
+  bool canonical(int64_t first, int64_t last) const {
+    return is_known || matrix.canonical(first, last);
+  }
 };
 
 // Copies the entries [begin, begin + length) of a piece to `at`. The result is free up to `room`.
@@ -29,7 +37,7 @@ inline void copy_entries(const Piece<I>& piece, int64_t begin, int64_t length, I
 }
 
 template <class I>
-void place_below(const std::vector<Piece<I>>& pieces, const Result<I>& out) {
+bool place_below(const std::vector<Piece<I>>& pieces, const Result<I>& out) {
   for (const Piece<I>& piece : pieces) {
     const I *from = piece.matrix.pointers + 1, before = static_cast<I>(piece.entry);
     I* to = out.pointers + piece.row + 1;
@@ -37,23 +45,25 @@ void place_below(const std::vector<Piece<I>>& pieces, const Result<I>& out) {
       for (int64_t row = first; row < last; ++row) to[row] = from[row] + before;
     });
   }
-  parallel_rows(out.as_rows(), 2 * kGrain, [&](int64_t first, int64_t last) {
-    const int64_t begin = out.pointers[first], end = out.pointers[last];
-    const auto ends_before = [=](const Piece<I>& p) { return p.entry + p.matrix.count <= begin; };
+  std::atomic<bool> in_order{true};
+  parallel_rows(out.as_rows(), kGrain, [&](int64_t first, int64_t last) {
+    const auto ends_before = [=](const Piece<I>& p) { return p.row + p.matrix.rows <= first; };
     auto piece = std::partition_point(pieces.begin(), pieces.end(), ends_before);
-    for (int64_t at = begin; at < end; ++piece) {
-      const int64_t stop = std::min(end, piece->entry + piece->matrix.count);
-      vectorized([=, &out] {
-        copy_entries(*piece, at - piece->entry, stop - at, out.columns, out.values, at, stop);
+    for (int64_t row = first; row < last && in_order; ++piece) {
+      const int64_t stop = std::min(last, piece->row + piece->matrix.rows);
+      if (!piece->canonical(row - piece->row, stop - piece->row)) return in_order.store(false);
+      vectorized([=, &out, at = int64_t{out.pointers[row]}, end = int64_t{out.pointers[stop]}] {
+        copy_entries(*piece, at - piece->entry, end - at, out.columns, out.values, at, end);
       });
-      at = stop;
+      row = stop;
     }
     out.label(out.pointers + first, first, last - first);
   });
+  return in_order;
 }
 
 template <class I>
-void place_beside(const std::vector<Piece<I>>& pieces, const Result<I>& out) {
+bool place_beside(const std::vector<Piece<I>>& pieces, const Result<I>& out) {
   I* const pointers = out.pointers;
   parallel_ranges(out.as_rows().rows, kGrain, [&](int64_t first, int64_t last) {
     std::fill(pointers + first + 1, pointers + last + 1, 0);
@@ -62,7 +72,11 @@ void place_beside(const std::vector<Piece<I>>& pieces, const Result<I>& out) {
       for (int64_t row = first + 1; row <= last; ++row) pointers[row] += from[row];
     }
   });
-  parallel_rows(out.as_rows(), 2 * kGrain, [&](int64_t first, int64_t last) {
+  std::atomic<bool> in_order{true};
+  parallel_rows(out.as_rows(), kGrain, [&](int64_t first, int64_t last) {
+    for (const Piece<I>& piece : pieces) {
+      if (!in_order || !piece.canonical(first, last)) return in_order.store(false);
+    }
     vectorized([=, &pieces, columns = out.columns, values = out.values] {
       for (int64_t row = first, at = pointers[first], room = pointers[last]; row < last; ++row) {
         for (const Piece<I>& piece : pieces) {
@@ -75,6 +89,7 @@ void place_beside(const std::vector<Piece<I>>& pieces, const Result<I>& out) {
     });
     out.label(pointers + first, first, last - first);
   });
+  return in_order;
 }
 
 // `pointers` is empty for coordinates, and `values` for positions. `shapes` has two sizes a piece.
@@ -97,8 +112,7 @@ Found join(std::vector<Tensor> pointers, std::vector<Tensor> indices, Shape shap
     require((down || pattern.rows() == shapes[0]) && (across || pattern.cols() == shapes[1]),
             "the sizes of the pieces must match");
     if (!values.empty()) require_alike(values[0], values[k]);
-    require_canonical(pattern);
-    operands.emplace_back(pattern);
+    if (!operands.emplace_back(pattern).has_rows()) return declined(indices[0]);
     payloads.emplace_back(pattern, values.empty() ? OptionalTensor() : values[k]);
   }
   return operands[0].with_rows([&](const auto& leading) {
@@ -107,7 +121,8 @@ Found join(std::vector<Tensor> pointers, std::vector<Tensor> indices, Shape shap
     int64_t rows = 0, cols = 0, entries = 0;
     for (size_t k = 0; k < count; ++k) {
       const Rows<I> matrix = operands[k].as_rows<I>();
-      pieces.push_back({matrix, &payloads[k], down ? rows : 0, across ? cols : 0, entries});
+      pieces.push_back({matrix, &payloads[k], down ? rows : 0, across ? cols : 0, entries,
+                        patterns[k].facts.canonical()});
       rows = pieces[k].row + matrix.rows, entries += matrix.count;
       if (__builtin_add_overflow(pieces[k].column, matrix.cols, &cols) ||
           cols > std::numeric_limits<I>::max()) {
@@ -116,8 +131,8 @@ Found join(std::vector<Tensor> pointers, std::vector<Tensor> indices, Shape shap
     }
     Result<I> out(patterns[0], rows, cols);
     out.allocate(entries, payloads[0]);
-    down ? place_below(pieces, out) : place_beside(pieces, out);
-    return out.finish(true);
+    const bool in_order = down ? place_below(pieces, out) : place_beside(pieces, out);
+    return in_order ? out.finish(true) : declined(indices[0]);
   });
 }
 

@@ -91,9 +91,10 @@ struct Folded {
 };
 
 template <class Fold>
-Folded along_rows(const Entries& pattern, const Terms& terms, bool counted) {
+Folded along_rows(const Entries& pattern, const Operand& operand, const Terms& terms,
+                  bool counted) {
   Folded out{Buffer<uint64_t>(pattern.rows()), Buffer<int64_t>(counted * pattern.rows())};
-  Operand(pattern).with_rows([&](const auto& matrix) {
+  operand.with_rows([&](const auto& matrix) {
     parallel_rows(matrix, 2 * kGrain, [&](int64_t first, int64_t last) {
       fold_rows<Fold>(matrix.pointers, first, last, terms, out.totals.get());
       for (int64_t row = first; counted && row < last; ++row) {
@@ -141,9 +142,11 @@ Folded scattered(const Entries& pattern, int axis, const Terms& terms, bool coun
 
 template <class Fold>
 Folded fold(const Entries& pattern, int axis, const Terms& terms, bool counted) {
-  const bool by_rows = axis == 0 && (pattern.compressed() || has_sorted_rows(pattern));
-  return by_rows ? along_rows<Fold>(pattern, terms, counted)
-                 : scattered<Fold>(pattern, axis, terms, counted);
+  if (axis == 0) {
+    const Operand operand(pattern);
+    if (operand.has_rows()) return along_rows<Fold>(pattern, operand, terms, counted);
+  }
+  return scattered<Fold>(pattern, axis, terms, counted);
 }
 
 // The first position in each line that holds its extreme. Where that is zero, it is the first one

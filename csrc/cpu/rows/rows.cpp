@@ -5,17 +5,49 @@
 
 namespace sparsefix::rows {
 
+namespace {
+
+// Whether row[begin - 1], if there is one, to row[end - 1] never decrease.
+bool never_decrease(const int64_t* row, int64_t begin, int64_t end) {
+  return vectorized([=] {
+    int64_t descents = 0;
+    for (int64_t e = std::max<int64_t>(begin, 1); e < end; ++e) descents |= row[e] < row[e - 1];
+    return descents == 0;
+  });
+}
+
+// As `compress`, for long rows: each task checks its entries, and then searches among them.
+bool compress_by_search(const int64_t* row, int64_t count, int64_t rows, bool known,
+                        int64_t* pointers) {
+  // Once the rows at the tasks' borders increase, no two tasks write the same pointer.
+  const int64_t tasks = ceil_div(count, kGrain);
+  std::vector<int64_t> borders{-1};
+  for (int64_t task = 1; task <= tasks; ++task) {
+    borders.push_back(row[part_start(count, tasks, task) - 1]);
+  }
+  if (row[0] < 0 || borders.back() >= rows || !std::is_sorted(borders.begin(), borders.end())) {
+    return false;
+  }
+  std::fill(pointers + borders.back() + 1, pointers + rows + 1, count);
+  std::atomic<bool> sorted{true};
+  parallel_tasks(tasks, [&](int64_t task) {
+    const int64_t begin = part_start(count, tasks, task), end = part_start(count, tasks, task + 1);
+    if (!known && !(sorted && never_decrease(row, begin, end))) return sorted.store(false);
+    for (int64_t line = borders[task] + 1; line <= borders[task + 1]; ++line) {
+      pointers[line] = begin + count_below(row + begin, end - begin, line);
+    }
+  });
+  return sorted;
+}
+
+}  // namespace
+
 bool has_sorted_rows(const Entries& pattern) {
   if (pattern.facts.canonical() || pattern.count == 0) return true;
   const int64_t* row = pattern.axis(0);
   std::atomic<bool> sorted{row[0] >= 0 && row[pattern.count - 1] < pattern.rows()};
-  parallel_ranges(pattern.count - 1, 4 * kGrain, [&](int64_t begin, int64_t end) {
-    const auto descends = [=] {
-      int64_t found = 0;
-      for (int64_t e = begin; e < end; ++e) found |= row[e + 1] < row[e];
-      return found != 0;
-    };
-    if (sorted && vectorized(descends)) sorted = false;
+  parallel_ranges(pattern.count, 4 * kGrain, [&](int64_t begin, int64_t end) {
+    if (sorted && !never_decrease(row, begin, end)) sorted = false;
   });
   return sorted;
 }
@@ -31,14 +63,8 @@ Operand::Operand(const Entries& pattern)
   }
   require(rows_ < std::numeric_limits<int64_t>::max(), "out of memory: too many rows");
   pointers_ = Buffer<int64_t>(rows_ + 1);
-  const int64_t* row_of = pattern.axis(0);
-  if (count_ / 64 <= rows_) {
-    require(compress(row_of, count_, rows_, true, pointers_.get()), "the rows must be sorted");
-    return;
-  }
-  parallel_ranges(rows_ + 1, 256, [&](int64_t first, int64_t last) {
-    for (int64_t row = first; row < last; ++row) pointers_[row] = count_below(row_of, count_, row);
-  });
+  const auto way = count_ / 64 <= rows_ ? compress : compress_by_search;
+  has_rows_ = way(pattern.axis(0), count_, rows_, pattern.facts.canonical(), pointers_.get());
 }
 
 Payload::Payload(const Entries& pattern, const OptionalTensor& given) {

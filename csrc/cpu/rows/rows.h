@@ -20,13 +20,16 @@ struct LineOf {
 // Whether the rows of a coordinate matrix are in bounds and never decrease.
 bool has_sorted_rows(const Entries& pattern);
 
-// A matrix of either form as compressed rows. Coordinates must have sorted rows.
+// A matrix of either form as compressed rows. Coordinates have none unless their rows are sorted.
 class Operand {
  public:
   explicit Operand(const Entries& pattern);
 
+  bool has_rows() const { return has_rows_; }
+
   template <class I>
   Rows<I> as_rows() const {
+    require(has_rows_, "the rows must be sorted");
     if constexpr (std::is_same_v<I, int64_t>) {
       if (pointers_.get()) return {pointers_.get(), columns_, rows_, cols_, count_};
     }
@@ -44,7 +47,7 @@ class Operand {
   const void* given_ = nullptr;
   const int64_t* columns_;
   int64_t rows_, cols_, count_;
-  bool narrow_;
+  bool narrow_, has_rows_ = true;
 };
 
 // What moves with each entry: its value, or without values its position, for autograd to gather by.
@@ -169,6 +172,10 @@ inline Found declined(const Tensor& any) { return {any, any, any, 0}; }
 
 // In the order of `Reduction` in torchsparsefix/_primitives/rows.py.
 enum Reduction : int64_t { kSum, kMagnitudes, kSquares, kNonzeros, kEntries, kMaximum, kMinimum };
+
+// The columns [start, start + length) of a canonical matrix, which are one run of each row.
+Found select_adjacent_columns(const Entries& pattern, const Payload& payload, int64_t start,
+                              int64_t length);
 
 // The kernels that the fast paths run.
 Found select_rows(OptionalTensor pointers, Tensor indices, Shape shape, OptionalTensor values,

@@ -1,8 +1,10 @@
 // _select_columns: keeps the entries of the chosen columns, and gives them their new numbers.
 //
-// A table says what becomes of each column. One pass counts the entries that stay, and another
-// moves them; neither branches on an entry. Unless the choice increases, each new row is then
-// sorted. The cost is linear in the entries, the columns and the result, besides that sort.
+// A table says what becomes of each column. One pass checks the entries and marks those that stay,
+// a bit for each, and another moves the marked ones. Unless the choice increases, each new row is
+// then sorted. The cost is linear in the entries, the columns and the result, besides that sort.
+#include <atomic>
+
 #include "rows.h"
 
 namespace sparsefix::rows {
@@ -13,7 +15,8 @@ constexpr int64_t kLanes = 16;
 
 // The new numbers, or labels, of each column: first[column], next[that], ... until -1.
 struct Labels {
-  Labels(const Choice& choice, int64_t cols) : first(cols), count(choice.count) {
+  Labels(const Choice& choice, int64_t cols)
+      : first(cols), is_kept(zeros<uint8_t>(cols)), count(choice.count) {
     const int64_t* column = choice.items.get();
     std::fill_n(first.get(), cols, -1);
     increase = increase_strictly(column, count);
@@ -22,67 +25,89 @@ struct Labels {
       const int32_t later = std::exchange(first[column[label]], static_cast<int32_t>(label));
       if (!increase) next[label] = later;
       repeat |= later >= 0;
+      is_kept[column[label]] = 1;
     }
     if (!repeat) return;
     times = zeros<int32_t>(cols);
     for (int64_t label = 0; label < count; ++label) ++times[column[label]];
   }
 
+  // Sets a bit of `marks` for each entry that stays, and returns how many results they give.
   template <class I>
-  int64_t results(const I* columns, int64_t length) const {
-    int64_t total = 0;
-    const int32_t* table = repeat ? times.get() : first.get();
-    if (repeat) {
-#pragma GCC unroll 8
-      for (int64_t e = 0; e < length; ++e) total += table[columns[e]];
-      return total;
-    }
-#pragma GCC unroll 8
-    for (int64_t e = 0; e < length; ++e) total += table[columns[e]] >> 31;
-    return length + total;
+  int64_t mark(const I* columns, int64_t length, uint64_t* marks) const {
+    int64_t total = vectorized([=, table = is_kept.get()] {
+      int64_t marked = 0;
+      for (int64_t at = 0; at <= length; at += 64) {
+        uint64_t word = 0;
+        if (at + 64 <= length) {
+#pragma GCC unroll 64
+          for (int bit = 0; bit < 64; ++bit) word |= uint64_t{table[columns[at + bit]]} << bit;
+        } else {
+          for (int64_t e = at; e < length; ++e) word |= uint64_t{table[columns[e]]} << (e - at);
+        }
+        marks[at / 64] = word, marked += __builtin_popcountll(word);
+      }
+      return marked;
+    });
+    for (int64_t e = 0; repeat && e < length; ++e) total += std::max(times[columns[e]] - 1, 0);
+    return total;
   }
 
   Buffer<int32_t> first, next, times;
+  Buffer<uint8_t> is_kept;
   int64_t count;
   bool increase, repeat = false;
 };
 
-// The entries that one task keeps, counted from its first one. before[e] of them precede entry e.
+// The entries that one task keeps, counted from its first one.
 struct Kept {
-  Kept(int64_t given, int64_t room) : before(given + 1), entries(room + 1), labels(room + kLanes) {}
+  explicit Kept(int64_t room) : entries(room), labels(room + kLanes) {}
 
-  Buffer<int32_t> before, entries, labels;
+  Buffer<int32_t> entries, labels;
   int64_t count = 0;
 };
 
+// Lists the marked entries of the rows [first, last), and sets where each row starts among them.
 template <class I>
-Kept filtered(const I* columns, int64_t length, const int32_t* label_of, int64_t room) {
-  Kept kept(length, length);
-  int32_t *before = kept.before.get(), *entries = kept.entries.get(), *labels = kept.labels.get();
-  int64_t count = 0;
-#pragma GCC unroll 4
-  for (int64_t e = 0; e < length; ++e) {
-    const int32_t label = label_of[columns[e]];
-    before[e] = static_cast<int32_t>(count);
-    entries[count] = static_cast<int32_t>(e), labels[count] = label;
-    count += label >= 0;
-  }
-  require(count <= room, "the indices changed while in use");
-  before[length] = static_cast<int32_t>(kept.count = count);
+Kept marked(const Rows<I>& matrix, int64_t first, int64_t last, const uint64_t* marks,
+            const int32_t* label_of, int64_t room, int32_t* starts) {
+  const int64_t begin = matrix.pointers[first], words = (matrix.pointers[last] - begin) / 64 + 1;
+  const Buffer<int32_t> before_word(words);
+  Kept kept(room);
+  kept.count = vectorized(
+      [=, entries = kept.entries.get(), labels = kept.labels.get(), before = before_word.get()] {
+        int32_t count = 0;
+        for (int64_t at = 0; at < words; ++at) {
+          before[at] = count;
+          for (uint64_t word = marks[at]; word; word &= word - 1) {
+            const int64_t e = at * 64 + __builtin_ctzll(word);
+            entries[count] = static_cast<int32_t>(e);
+            labels[count++] = label_of[matrix.indices[begin + e]];
+          }
+        }
+        for (int64_t row = first; row <= last; ++row) {
+          const int64_t e = matrix.pointers[row] - begin;
+          const uint64_t earlier = marks[e / 64] & ((uint64_t{1} << (e & 63)) - 1);
+          starts[row - first] = before[e / 64] + __builtin_popcountll(earlier);
+        }
+        return count;
+      });
   return kept;
 }
 
-// Lists each entry once for each of its labels.
-Kept repeated(const Kept& once, const int32_t* next, int64_t room) {
-  Kept kept(once.count, room);
+// Lists each entry once for each of its labels, and moves the starts of `rows` rows to match.
+Kept repeated(const Kept& once, const int32_t* next, int64_t room, int32_t* starts, int64_t rows) {
+  Kept kept(room);
+  const Buffer<int32_t> before(once.count + 1);
   int64_t count = 0;
   for (int64_t k = 0; k < once.count; ++k) {
-    kept.before[k] = static_cast<int32_t>(count);
+    before[k] = static_cast<int32_t>(count);
     for (int32_t label = once.labels[k]; label >= 0 && count < room; label = next[label]) {
       kept.entries[count] = once.entries[k], kept.labels[count++] = label;
     }
   }
-  kept.before[once.count] = static_cast<int32_t>(kept.count = count);
+  before[once.count] = static_cast<int32_t>(kept.count = count);
+  for (int64_t row = 0; row <= rows; ++row) starts[row] = before[starts[row]];
   return kept;
 }
 
@@ -144,7 +169,7 @@ Kept sorted(const Kept& kept, const int32_t* starts, int64_t rows, int64_t label
       }
     }
   });
-  Kept out(0, kept.count);
+  Kept out(kept.count);
   for (int64_t k = 0; k < kept.count; ++k) {
     out.entries[places[k]] = kept.entries[k], out.labels[places[k]] = kept.labels[k];
   }
@@ -157,12 +182,19 @@ Found select(const Entries& pattern, const Rows<I>& matrix, const Payload& paylo
              const Labels& labels) {
   const RowRanges<I> ranges(matrix, kGrain / 2);
   std::vector<int64_t> totals(ranges.count + 1);
+  const Buffer<uint64_t> all_marks(matrix.count / 64 + ranges.count + 1);
+  const auto marks_of = [&](int64_t task, int64_t begin) { return &all_marks[begin / 64 + task]; };
+  std::atomic<bool> is_served{true};
   parallel_tasks(ranges.count, [&](int64_t task) {
     const auto [first, last] = ranges[task];
     const int64_t begin = matrix.pointers[first], length = matrix.pointers[last] - begin;
-    totals[task + 1] = length > kMost ? length : labels.results(matrix.indices + begin, length);
+    if (!is_served || !(pattern.facts.canonical() || matrix.canonical(first, last))) {
+      return is_served.store(false);
+    }
+    totals[task + 1] = labels.mark(matrix.indices + begin, length, marks_of(task, begin));
+    if (std::max(length, totals[task + 1]) > kMost) is_served = false;
   });
-  if (*std::max_element(totals.begin(), totals.end()) > kMost) return declined(pattern.indices);
+  if (!is_served) return declined(pattern.indices);
   std::partial_sum(totals.begin(), totals.end(), totals.begin());
   Result<I> out(pattern, matrix.rows, labels.count);
   out.allocate(totals.back(), payload);
@@ -170,19 +202,18 @@ Found select(const Entries& pattern, const Rows<I>& matrix, const Payload& paylo
   parallel_tasks(ranges.count, [&](int64_t task) {
     const auto [first, last] = ranges[task];
     const int64_t rows = last - first, at = totals[task], room = totals[task + 1] - at;
-    const int64_t begin = matrix.pointers[first], length = matrix.pointers[last] - begin;
-    Kept kept = filtered(matrix.indices + begin, length, labels.first.get(), room);
+    const int64_t begin = matrix.pointers[first];
     const Buffer<int32_t> starts(rows + 1);
-    for (int64_t r = 0; r <= rows; ++r) starts[r] = kept.before[matrix.pointers[first + r] - begin];
-    if (labels.repeat) {
-      kept = repeated(kept, labels.next.get(), room);
-      for (int64_t r = 0; r <= rows; ++r) starts[r] = kept.before[starts[r]];
-    }
+    Kept kept =
+        marked(matrix, first, last, marks_of(task, begin), labels.first.get(), room, starts.get());
+    if (labels.repeat) kept = repeated(kept, labels.next.get(), room, starts.get(), rows);
     if (!labels.increase) kept = sorted(kept, starts.get(), rows, labels.count);
     const Buffer<I> pointers(rows + 1);  // with the first, which another task writes to the result
     for (int64_t r = 0; r <= rows; ++r) pointers[r] = static_cast<I>(at + starts[r]);
     std::copy_n(pointers.get() + 1, rows, out.pointers + first + 1);
-    std::copy_n(kept.labels.get(), kept.count, out.columns + at);
+    vectorized([from = kept.labels.get(), count = kept.count, to = out.columns + at] {
+      std::copy_n(from, count, to);
+    });
     out.label(pointers.get(), first, rows);
     payload.gather(begin, kept.entries.get(), kept.count, out.values, at);
   });
@@ -191,10 +222,17 @@ Found select(const Entries& pattern, const Rows<I>& matrix, const Payload& paylo
 
 Found select_columns(OptionalTensor pointers, Tensor indices, Shape shape, OptionalTensor values,
                      OptionalTensor index, Shape range, int64_t facts) {
-  const Entries pattern(pointers, indices, std::move(shape), facts);
-  require_canonical(pattern);
-  const Operand operand(pattern);
+  Entries pattern(pointers, indices, std::move(shape), facts);
+  require(pattern.dims() == 2, "expected the pattern of a matrix");
   const Payload payload(pattern, values);
+  const bool is_run = !index && range.size() == 3 && range[1] == 1 && range[2] > 0;
+  if (is_run && below(range[0], pattern.cols()) && range[2] <= pattern.cols() - range[0]) {
+    if (!is_canonical(pattern)) return declined(indices);
+    pattern.facts = {Facts::kCanonical};
+    return select_adjacent_columns(pattern, payload, range[0], range[2]);
+  }
+  const Operand operand(pattern);
+  if (!operand.has_rows()) return declined(indices);
   const Choice choice(index, range, pattern.cols());
   if (!choice.in_bounds || choice.count > kMost) return declined(indices);
   const Labels labels(choice, pattern.cols());

@@ -9,6 +9,8 @@
 namespace sparsefix::rows {
 namespace {
 
+using Span = std::pair<int64_t, int64_t>;
+
 constexpr int64_t kAhead = 8;  // rows between a prefetch and its use
 
 // Copies the runs of the rows [first, last), whose entries have `size` bytes each.
@@ -28,13 +30,15 @@ void copy_runs(const I* pointers, const int64_t* starts, int64_t first, int64_t 
   });
 }
 
-// The matrix whose row k is the entries [run(k).first, run(k).second) of `pattern`.
+// The matrix whose row k is the entries [run(k).first, run(k).second) of `pattern`. If those lie
+// within a `kept` span of columns, the result has only these columns.
 template <class I, class Run>
-Found from_runs(const Entries& pattern, const Payload& payload, int64_t count, Run run) {
-  Result<I> out(pattern, count, pattern.cols());
+Found from_runs(const Entries& pattern, const Payload& payload, int64_t count, Run run,
+                Span kept = {}) {
+  Result<I> out(pattern, count, kept == Span{} ? pattern.cols() : kept.second - kept.first);
   const Buffer<int64_t> starts(count);
   I* const pointers = out.pointers;
-  const int64_t tasks = ceil_div(count, kGrain / 4), available = pattern.count;
+  const int64_t tasks = ceil_div(count, kGrain / 16), available = pattern.count;
   std::vector<int64_t> totals(tasks + 1);
   parallel_tasks(tasks, [&](int64_t task) {
     const int64_t last = part_start(count, tasks, task + 1);
@@ -62,6 +66,11 @@ Found from_runs(const Entries& pattern, const Payload& payload, int64_t count, R
   std::atomic<bool> in_order{true};
   parallel_rows(matrix, kGrain, [&](int64_t first, int64_t last) {
     copy_runs(pointers, starts.get(), first, last, sizeof(I), columns, available, out.columns);
+    if (const I shift = static_cast<I>(kept.first)) {
+      vectorized([=, to = out.columns, end = pointers[last]] {
+        for (int64_t e = pointers[first]; e < end; ++e) to[e] -= shift;
+      });
+    }
     if (!pattern.facts.canonical() && !matrix.canonical(first, last)) {
       in_order = false;
       const int64_t begin = pointers[first];
@@ -80,8 +89,6 @@ Found from_runs(const Entries& pattern, const Payload& payload, int64_t count, R
   return out.finish(in_order);
 }
 
-using Span = std::pair<int64_t, int64_t>;
-
 }  // namespace
 
 Found select_rows(OptionalTensor pointers, Tensor indices, Shape shape, OptionalTensor values,
@@ -91,19 +98,35 @@ Found select_rows(OptionalTensor pointers, Tensor indices, Shape shape, Optional
   require(pattern.dims() == 2, "expected the pattern of a matrix");
   const Payload payload(pattern, values);
   const Choice choice(index, range, pattern.rows());
-  if (!choice.in_bounds || !(pointers || has_sorted_rows(pattern))) return declined(indices);
+  if (!choice.in_bounds) return declined(indices);
   const int64_t* wanted = choice.items.get();
   if (!pointers && (choice.count < pattern.count / 256 || pattern.rows() / 2 > pattern.count)) {
+    if (!has_sorted_rows(pattern)) return declined(indices);
     const auto search = [=, row_of = pattern.axis(0), count = pattern.count](int64_t k) {
       return Span{count_below(row_of, count, wanted[k]), count_below(row_of, count, wanted[k] + 1)};
     };
     return from_runs<int64_t>(pattern, payload, choice.count, search);
   }
-  return Operand(pattern).with_rows([&](const auto& matrix) {
+  const Operand operand(pattern);
+  if (!operand.has_rows()) return declined(indices);
+  return operand.with_rows([&](const auto& matrix) {
     using I = IndexOf<std::decay_t<decltype(matrix)>>;
     return from_runs<I>(pattern, payload, choice.count, [=, starts = matrix.pointers](int64_t k) {
       return Span{starts[wanted[k]], starts[wanted[k] + 1]};
     });
+  });
+}
+
+Found select_adjacent_columns(const Entries& pattern, const Payload& payload, int64_t start,
+                              int64_t length) {
+  return Operand(pattern).with_rows([&](const auto& matrix) {
+    using I = IndexOf<std::decay_t<decltype(matrix)>>;
+    const auto run = [=](int64_t row) {
+      const int64_t begin = matrix.pointers[row], count = matrix.pointers[row + 1] - begin;
+      return Span{begin + count_below(matrix.indices + begin, count, start),
+                  begin + count_below(matrix.indices + begin, count, start + length)};
+    };
+    return from_runs<I>(pattern, payload, matrix.rows, run, {start, start + length});
   });
 }
 

@@ -123,11 +123,12 @@ def test_views_in_inference_mode_of_an_earlier_tensor(form):
     ("form", "name", "pattern"),
     [
         (form, name, pattern)
-        for form, names in ((COO, "row column T mT batch cat stack"), (CSR, "transpose"))
+        for form, names in ((COO, "row column T mT batch stack"), (CSR, "transpose"))
         for name in names.split()
         for pattern in ("sorted", "repeated")
     ]
-    + [(COO, "index_select", "repeated"), (CSR, "row", "sorted"), (CSR, "column", "full")],
+    + [(COO, "cat", "repeated"), (COO, "cat columns", "sorted"), (COO, "index_select", "repeated")]
+    + [(CSR, "row", "sorted"), (CSR, "column", "full")],
     ids=str,
 )
 def test_what_stock_serves_keeps_its_arrays_flag_and_sharing(form, name, pattern):

@@ -29,10 +29,12 @@ def _joined_by_kernel(tensors: Sequence[Array], along: Sequence[int]) -> Parts |
         if x.dtype is not first.dtype or x.pattern.indices.dtype is not first.pattern.indices.dtype:
             return None
         pieces.append(x)
-    pieces = [x.canonical() for x in pieces]
     row = int(first.layout is CSC)
-    patterns, values = [x.pattern for x in pieces], [x.values for x in pieces]
-    found = rows.join(patterns, values, down=row in along, across=1 - row in along)
+    join = functools.partial(rows.join, down=row in along, across=1 - row in along)
+    found = join([x.pattern for x in pieces], [x.values for x in pieces])
+    if found is None:
+        pieces = [x.canonical() for x in pieces]
+        found = join([x.pattern for x in pieces], [x.values for x in pieces])
     if found is None:
         return None
     sizes = found[0].shape[::-1] if row else found[0].shape

@@ -41,7 +41,11 @@ def nonzero(input: Parts, *, as_tuple: bool = False) -> Any:
     coords = a.pattern.indices
     if not a.shape:
         return (coords.new_zeros(a.count),) if as_tuple else coords.new_zeros(a.count, 0)
-    return coords.clone().unbind() if as_tuple else torch.stack(coords.unbind(), 1)
+    return (
+        (coords if a.pattern.is_fresh else coords.clone()).unbind()
+        if as_tuple
+        else torch.stack(coords.unbind(), 1)
+    )
 
 
 def _in_bounds(index: Tensor, size: int, dim: int) -> Tensor:

@@ -35,9 +35,9 @@ def take_by_kernel(a: Parts, dim: int, choice: rows.Choice) -> Parts | None:
     axis, p, is_range = dim ^ (a.layout is CSC), a.pattern, isinstance(choice, range)
     if not rows.is_modest(max(p.shape) if axis else len(choice) * is_range, p):
         return None
-    found = None if axis else rows.select(p, a.values, 0, choice)
+    found = rows.select(p, a.values, axis, choice)
     if found is None and (axis or p.pointers is None):
-        if is_range and p.count > _FEW_ENTRIES and not calls.is_canonical(p):
+        if is_range and p.count > _FEW_ENTRIES:
             return None  # it is cheaper to filter first, and to sort what is left
         a = a.canonical()
         found = rows.select(a.pattern, a.values, axis, choice)
@@ -124,7 +124,9 @@ def elements_at(a: Parts, coords: list[Tensor]) -> Tensor:
         return calls.sample(a.pattern, a.values, query=query)
     dim = int(a.layout is CSC)
     lines, across = coords[dim], coords[1 - dim]
-    if a.pattern.pointers is not None and len(lines) < a.shape[dim] // 4:  # read no other row
-        a, lines = take(a, dim, lines), torch.arange(len(lines), device=lines.device)
+    if (pointers := a.pattern.pointers) is not None and len(lines) < a.shape[dim] // 8:
+        touched = int((pointers[1:][lines] - pointers[lines]).sum())
+        if touched < a.count // 4:  # so it is cheaper to copy those rows than to check all
+            a, lines = take(a, dim, lines), torch.arange(len(lines), device=lines.device)
     a = a.canonical()
     return calls.gather(a.values, rows.find(a.pattern, lines, across))

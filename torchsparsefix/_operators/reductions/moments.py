@@ -23,16 +23,13 @@ from .segments import (
 )
 
 
-def _squared(x: Tensor) -> Tensor:
-    return (x * x.conj()).real if x.is_complex() else x * x
-
-
 def _moments(segments: Segments, correction: float) -> tuple[Tensor, Tensor]:
     """Return each segment's variance and mean. Two passes keep the terms from cancelling."""
     values = widened(segments.values)
     mean = segments.sum(values) / segments.length
-    squares = segments.sum(_squared(values - segments.spread(mean)))
-    return (squares + segments.unstored() * _squared(mean)) / (segments.length - correction), mean
+    stored = segments.powers(values - segments.spread(mean), 2)
+    squares = stored + segments.unstored() * (mean * mean.conj()).real
+    return squares / (segments.length - correction), mean
 
 
 def _root(variance: Tensor) -> Tensor:

@@ -145,9 +145,11 @@ class Segments:
         """Count the nonzero elements of each segment."""
         return self.sum(self.values.bool().long())
 
-    def powers(self, order: float) -> Tensor:
-        """Sum ``abs(x) ** order`` over each segment's nonzeros, where it has a derivative."""
-        sizes = widened(self.values).abs()
+    def powers(self, values: Tensor, order: float) -> Tensor:
+        """Sum ``abs(values) ** order`` by segment. Zeros are left out, where it may be singular."""
+        if order == 2:
+            return self.sum((values * values.conj()).real)
+        sizes = values.abs()
         if order == 1:
             return self.sum(sizes)
         return self.sum(sizes.where(is_nonzero := sizes != 0, 1).pow(order) * is_nonzero)
@@ -251,12 +253,11 @@ class Lines(Segments):
     def nonzeros(self) -> Tensor:
         return self.reduce(self.values, Reduction.NONZEROS)[0]
 
-    def powers(self, order: float) -> Tensor:
+    def powers(self, values: Tensor, order: float) -> Tensor:
         if order not in (1, 2):
-            return super().powers(order)
-        how = Reduction.MAGNITUDES if order == 1 else Reduction.SQUARES
-        totals = self.reduce(self.values, how)[0]
-        return stand_in(super().powers(order), totals) if is_tracked(self.values) else totals
+            return super().powers(values, order)
+        totals = self.reduce(values, Reduction.MAGNITUDES if order == 1 else Reduction.SQUARES)[0]
+        return stand_in(super().powers(values, order), totals) if is_tracked(values) else totals
 
     def extreme(self, values: Tensor, kind: str) -> Tensor:
         return self.reduce(values, _EXTREMES[kind])[0].to(values.dtype)

@@ -215,7 +215,7 @@ def _norms(segments: Segments, order: float) -> Tensor:
         return segments.nonzeros()
     if isinstance(segments, Everything) and order == 2:
         return in_chunks(torch.linalg.vector_norm, widened(segments.values))
-    totals = segments.powers(order)
+    totals = segments.powers(widened(segments.values), order)
     if order == 1:
         return totals
     if order > 0 and not is_tracked(totals):
