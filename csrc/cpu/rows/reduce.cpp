@@ -115,6 +115,10 @@ Folded scattered(const Entries& pattern, int axis, const Terms& terms, bool coun
   Folded out{Buffer<uint64_t>(parts * size), Buffer<int64_t>(counted * parts * size)};
   uint64_t* const totals = out.totals.get();
   int64_t* const counts = out.counts.get();
+  const char* indices =
+      reinterpret_cast<const char*>(pattern.axis(pattern.compressed() ? 0 : axis));
+  const char* values = static_cast<const char*>(terms.values);
+  const int64_t index_bytes = element_bytes(pattern.indices), value_bytes = terms.bytes;
   parallel_tasks(parts, [=, &pattern, &terms](int64_t part) {
     uint64_t *own = totals + part * size, window[kBlock];
     int64_t *own_counts = counts + counted * part * size, scratch[kBlock];
@@ -125,10 +129,17 @@ Folded scattered(const Entries& pattern, int axis, const Terms& terms, bool coun
       const int64_t length = std::min(kBlock, end - begin);
       const int64_t* line = pattern.coordinate(axis, begin, begin + length, scratch);
       terms.load(begin, length, window);
-#pragma GCC unroll 4
-      for (int64_t k = 0; k < length; ++k) own[line[k]] = Fold::pair(own[line[k]], window[k]);
-#pragma GCC unroll 4
-      for (int64_t k = 0; k < counted * length; ++k) ++own_counts[line[k]];
+      // The next block arrives from memory while this one is scattered.
+      const auto ahead = [=, next = std::min(begin + kBlock, end - length)](int64_t k) {
+        __builtin_prefetch(indices + (next + k) * index_bytes);
+        __builtin_prefetch(values + (next + k) * value_bytes);
+      };
+      const auto add = [&](int64_t k) { own[line[k]] = Fold::pair(own[line[k]], window[k]); };
+      if (counted) {
+        for_each_line(length, ahead, [&](int64_t k) { add(k), ++own_counts[line[k]]; });
+      } else {
+        for_each_line(length, ahead, add);
+      }
     }
   });
   parallel_ranges(parts > 1 ? size : 0, 2 * kGrain, [=](int64_t first, int64_t last) {

@@ -73,17 +73,15 @@ inline void copy_run(const T* from, int64_t length, T* to, int64_t slack, T shif
   using Unsigned = std::make_unsigned_t<T>;
   using Line = typename LineOf<Unsigned>::type;
   constexpr int64_t kLine = 64 / sizeof(T);
-  if (slack < 2 * kLine) {
+  if (slack < kLine) {
     for (int64_t k = 0; k < length; ++k) to[k] = from[k] + shift;
     return;
   }
   int64_t k = 0;
   do {
-    const Line* source = reinterpret_cast<const Line*>(from + k);
-    Line* target = reinterpret_cast<Line*>(to + k);
-    target[0] = source[0] + static_cast<Unsigned>(shift);
-    target[1] = source[1] + static_cast<Unsigned>(shift);
-  } while ((k += 2 * kLine) < length);
+    *reinterpret_cast<Line*>(to + k) =
+        *reinterpret_cast<const Line*>(from + k) + static_cast<Unsigned>(shift);
+  } while ((k += kLine) < length);
 }
 
 // Gives each entry of the rows [first, last) the unsigned integer of_row(row).

@@ -33,13 +33,15 @@ struct Labels {
   }
 
   // Sets a bit of `marks` for each entry that stays, and returns how many results they give.
+  // Meanwhile it fetches as many columns from `next` on, for the task after this one.
   template <class I>
-  int64_t mark(const I* columns, int64_t length, uint64_t* marks) const {
+  int64_t mark(const I* columns, int64_t length, const I* next, uint64_t* marks) const {
     int64_t total = vectorized([=, table = is_kept.get()] {
       int64_t marked = 0;
       for (int64_t at = 0; at <= length; at += 64) {
         uint64_t word = 0;
         if (at + 64 <= length) {
+          for (size_t k = 0; k < 64; k += 64 / sizeof(I)) __builtin_prefetch(next + at + k);
 #pragma GCC unroll 64
           for (int bit = 0; bit < 64; ++bit) word |= uint64_t{table[columns[at + bit]]} << bit;
         } else {
@@ -191,7 +193,8 @@ Found select(const Entries& pattern, const Rows<I>& matrix, const Payload& paylo
     if (!is_served || !(pattern.facts.canonical() || matrix.canonical(first, last))) {
       return is_served.store(false);
     }
-    totals[task + 1] = labels.mark(matrix.indices + begin, length, marks_of(task, begin));
+    const I* next = matrix.indices + std::min(begin + length, matrix.count - length);
+    totals[task + 1] = labels.mark(matrix.indices + begin, length, next, marks_of(task, begin));
     if (std::max(length, totals[task + 1]) > kMost) is_served = false;
   });
   if (!is_served) return declined(pattern.indices);

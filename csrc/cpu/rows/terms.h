@@ -45,7 +45,7 @@ struct Terms {
   }
 
   const void* values;
-  int64_t reduction;
+  int64_t bytes, reduction;
   void (*loader)(const void*, int64_t, int64_t, int64_t, uint64_t*);
 };
 
@@ -74,7 +74,7 @@ void load_terms(const void* values, int64_t reduction, int64_t begin, int64_t co
 
 // `values` is contiguous, and outlives the result.
 inline Terms terms_of(const Tensor& values, int64_t reduction) {
-  Terms terms{values.const_data_ptr(), reduction, load_terms<uint8_t>};
+  Terms terms{values.const_data_ptr(), element_bytes(values), reduction, load_terms<uint8_t>};
   if (!holds<bool>(values)) {
     dispatch_over<float, double, int64_t>(
         values, [&](auto tag) { terms.loader = load_terms<decltype(tag)>; });
