@@ -131,9 +131,9 @@ def test_the_check_reports_no_longest_row_for_rows_out_of_order(gpu):
 
 def test_a_lack_of_memory_is_named_and_leaves_the_device_usable(gpu):
     nowhere, one = torch.zeros(2, 1, dtype=torch.int64, device=gpu), torch.ones(1, device=gpu)
-    with pytest.raises(RuntimeError, match="^out of memory"):
+    with pytest.raises(torch.OutOfMemoryError):
         ops._to_dense(None, nowhere, [2**24, 2**24], one)
-    with pytest.raises(RuntimeError, match="^out of memory"):  # in making the indices contiguous
+    with pytest.raises(torch.OutOfMemoryError):  # in making the indices contiguous
         ops._check(None, nowhere.expand(2, 2**46), [1, 1])
     assert ops._to_dense(None, nowhere, [1, 1], one).item() == 1
 

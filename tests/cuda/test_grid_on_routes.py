@@ -149,7 +149,20 @@ def _run(name, guard, count, step=1):
 
 
 @pytest.mark.parametrize(
-    "name", ["add", "mul", "to_dense", "coalesce", "mm", "sparse_mm", "spmm", "sddmm", "softmax"]
+    "name",
+    [
+        "add",
+        "mul",
+        "to_dense",
+        "coalesce",
+        "mm",
+        "sparse_mm",
+        "spmm",
+        "sddmm",
+        "softmax",
+        "amax",
+        "sparse_sum",
+    ],
 )
 def test_a_sample_of_the_grid_is_right_on_the_routes(name, guard):
     _run(name, guard, 120, 3)

@@ -108,5 +108,5 @@ def test_a_checked_call_does_not_leave_unsorted_columns_to_stock(route, gpu):
 def test_running_out_of_memory_raises_the_error_that_users_catch(gpu):
     side = 2**22
     a = torch.sparse_coo_tensor([[0], [0]], [1], (side, side), device=gpu)
-    with pytest.raises(torch.OutOfMemoryError):
+    with backends.gpu_route("ours"), pytest.raises(torch.OutOfMemoryError):
         ops.to_dense(a)

@@ -241,3 +241,11 @@ def test_a_large_gradient_is_sparse_or_announced():
         warnings.filterwarnings("error", "The gradient")
         torch.triangular_solve(b, a).solution.sum().backward()
     assert_close(a.grad._values(), torch.full((size,), -0.25))
+
+
+@pytest.mark.parametrize("name", ["solve", "upper", "unit"])
+def test_a_dense_gradient_past_memory_is_refused_at_once(name):
+    size = 2_000_000
+    a = torch.sparse_coo_tensor([[0], [0]], [1.0], (size, size), requires_grad=True)
+    with pytest.raises(NotImplementedError, match="sparse_mode"):
+        CALLS[name](a, torch.ones(size, 1))

@@ -15,8 +15,8 @@ from ..._autograd.dense import LARGE_GRADIENT_BYTES
 from ..._dispatch.overrides import OTHERS, Override
 from ..._dispatch.promotion import Array, shared
 from ..._dispatch.record import COMPRESSED_KEYS, SPARSE_KEYS, Function, declare
-from ..._layouts.dense import densify
-from ..._layouts.parts import Parts, Unsupported, is_sparse
+from ..._layouts.dense import densify, require_room_for_gradient
+from ..._layouts.parts import BSR, CSR, Parts, Unsupported, is_sparse
 from ..._layouts.tensors import put_together
 from ..._primitives import fast_paths
 from ..._primitives.vendor import BLAS_DTYPES
@@ -138,17 +138,24 @@ def _zeros(stock: Stock) -> Function:
     return zeros
 
 
-def _warn_of_dense_gradient(*arguments: Any, **options: Any) -> None:
-    """Warn if PyTorch's formula will give the matrix a huge gradient."""
-    for a in arguments[:2]:
-        is_learnable = is_sparse(a) and a.requires_grad and torch.is_grad_enabled()
-        if is_learnable and (size := a.numel() * a.itemsize) > LARGE_GRADIENT_BYTES:
-            warnings.warn(
-                f"The gradient of this solve's sparse {tuple(a.shape)} matrix will be a dense "
-                f"tensor of {size / 2**30:.1f} GiB. For a gradient at the stored entries only, use "
-                "torch.sparse.spsolve or `with torchsparsefix.sparse_mode():`.",
-                stacklevel=formulas.stack_level(),
-            )
+def _watch_dense_gradient(a: Tensor, *others: Any, may_refuse: bool = True, **options: Any) -> None:
+    """Warn if PyTorch's formula will give the matrix a huge gradient. Refuse one past memory."""
+    if not (a.requires_grad and is_sparse(a) and torch.is_grad_enabled()):
+        return
+    if may_refuse:
+        require_room_for_gradient(a.shape, a.dtype, a.device)
+    if (size := a.numel() * a.itemsize) > LARGE_GRADIENT_BYTES:
+        warnings.warn(
+            f"The gradient of this solve's sparse {tuple(a.shape)} matrix will be a dense tensor "
+            f"of {size / 2**30:.1f} GiB. For a gradient at the stored entries only, use "
+            "torch.sparse.spsolve or `with torchsparsefix.sparse_mode():`.",
+            stacklevel=formulas.stack_level(),
+        )
+
+
+def _watch_triangular_solve(b: Tensor, a: Tensor, *flags: bool) -> None:
+    """Refuse nothing that stock runs: the program may never ask for the gradient."""
+    _watch_dense_gradient(a, may_refuse=a.layout not in (CSR, BSR))
 
 
 def _written(function: Function, *names: str) -> Function:
@@ -168,16 +175,16 @@ def _written(function: Function, *names: str) -> Function:
     return write
 
 
-_PLAIN: dict[str, Any] = {"keys": _KEYS, "advice": _warn_of_dense_gradient, "refuses": _REFUSED}
-
 declare(
     "triangular_solve",
     triangular_solve,
     aten=["triangular_solve"],
     short={"triangular_solve": _fast_triangular_solve},
     mode=["triangular_solve"],
+    advice=_watch_triangular_solve,
     title="`triangular_solve`",
-    **_PLAIN,
+    keys=_KEYS,
+    refuses=_REFUSED,
 )
 OTHERS += [Override("aten::zeros", key, _zeros) for key in COMPRESSED_KEYS]
 declare(
@@ -193,8 +200,10 @@ declare(
     out=["linalg_solve_triangular.out"],
     short={"linalg_solve_triangular": _fast_solve_triangular},
     mode=["solve_triangular"],
+    advice=_watch_dense_gradient,
     title="`linalg.solve_triangular`",
-    **_PLAIN,
+    keys=_KEYS,
+    refuses=_REFUSED,
 )
 # `linalg.solve` calls this one for CSR, and the next for any other layout.
 declare(
@@ -214,7 +223,7 @@ declare(
         "_linalg_solve_ex.result": _written(_solve_ex, "result", "LU", "pivots", "info"),
         "linalg_lu_solve": formulas.only_in(formulas.SOLVE, _lu_solve),
     },
-    advice=_warn_of_dense_gradient,
+    advice=_watch_dense_gradient,
 )
 declare(
     "solve",
