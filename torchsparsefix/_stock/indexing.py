@@ -176,7 +176,9 @@ def _stack(tensors: Sequence[Tensor], dim: int = 0, *, out: None) -> bool:
 @_moves("cat", "`cat` of such tensors, but for the rows of sorted matrices on the CPU")
 def _cat(tensors: Sequence[Tensor], dim: int = 0, *, out: None) -> bool:
     """Our kernel is faster for those, and lists the entries in the same order."""
-    if not _stack(tensors, out=out):
-        return False
-    is_by_rows = dim in (0, -2) and tensors[0].sparse_dim() == tensors[0].dim() == 2
-    return not is_by_rows or is_gpu(tensors[0]) or not all(x.is_coalesced() for x in tensors)
+    first = tensors[0]
+    if dim in (0, -2) and first.layout is COO and first.dim() == 2 and not is_gpu(first):
+        is_sorted = [x.layout is COO and x.is_coalesced() for x in tensors]
+        if all(is_sorted) and not first.dense_dim():
+            return False
+    return _stack(tensors, out=out)

@@ -53,11 +53,15 @@ def _total(a: Tensor, *how: Any, dtype: Any = None, out: None) -> bool:
     return a.layout is not COO or _is_linear(a, dtype) or a.is_coalesced()
 
 
-@serves("sum", "`sum(dim)` of COO, but for a matrix on the CPU", "SparseTensorMath.cpp")
+@serves("sum", "`sum(dim)` of COO, but along one dimension of a CPU matrix", "SparseTensorMath.cpp")
 def _coo_sums(a: Tensor, dim: Any = None, *keepdim: bool, dtype: Any = None, out: None) -> bool:
     if a.layout is not COO or not dim or not a.dim():
         return False
-    return is_gpu(a) or (len(dim) < a.dim() and (a.dim() > 2 or a.dense_dim() > 0))
+    if is_gpu(a):
+        return True
+    if len(dim) == a.dim():
+        return _is_serial(a) and _is_linear(a, dtype)
+    return a.dim() > 2 or a.dense_dim() > 0
 
 
 @serves("sum", "Row sums of CSR with `keepdim`", "cuda/SparseCsrTensorMath.cu", gpu_only=True)
@@ -77,7 +81,7 @@ def _sparse_sums(a: Tensor, *dim: Any, dtype: Any = None, out: None) -> bool:
         return False
     if is_gpu(a) or (dim and not is_inexact(a.dtype)):
         return True
-    return _coo_sums(a, *dim, out=out) if dim else not is_tracked(a) and _is_serial(a)
+    return _coo_sums(a, *dim, dtype=dtype, out=out) if dim else not is_tracked(a) and _is_serial(a)
 
 
 @serves("any", "`any()` of all elements of COO without duplicates", "SparseTensorMath.cpp")

@@ -127,7 +127,7 @@ def test_views_in_inference_mode_of_an_earlier_tensor(form):
         for name in names.split()
         for pattern in ("sorted", "repeated")
     ]
-    + [(COO, "cat", "repeated"), (COO, "cat columns", "sorted"), (COO, "index_select", "repeated")]
+    + [(COO, "cat", "repeated"), (COO, "stack last", "sorted"), (COO, "index_select", "repeated")]
     + [(CSR, "row", "sorted"), (CSR, "column", "full")],
     ids=str,
 )

@@ -88,6 +88,9 @@ def topk(input: Parts, k: int, dim: int = -1, largest: bool = True, sorted: bool
         raise NotImplementedError(f"topk does not support {input.dtype}, which has no order")
     if not 0 <= k <= input.shape[dim]:
         raise RuntimeError(f"selected index k out of range: {k} of {input.shape[dim]} elements")
+    if k == 0:
+        empty = input.values.flatten()[:0].reshape(replaced(input.shape, dim, 0)).clone()
+        return torch.return_types.topk((empty, empty.long()))  # type: ignore[attr-defined]
     others = [d for d in range(input.dim()) if d != dim]
     if input.is_matrix:
         a = input if dim else transposed(input)

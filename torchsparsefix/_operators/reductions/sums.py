@@ -75,6 +75,10 @@ def _total(
     a = a.with_values(widened(a.values))
     if len(reduced) == len(a.shape) and not is_sparse:
         segments: Segments = Everything(a, keepdim)
+    elif len(reduced) == 2 and a.layout is CSR and a.is_matrix and a.count:  # 1 x 1, in CSR
+        total = Everything(a, keepdim).sum(a.values).to(dtype).view(1)
+        pointers = torch.arange(2, dtype=a.pattern.indices.dtype, device=a.device)
+        return Parts(CSR, (1, 1), Pattern(pointers, pointers[:1], (1, 1), COALESCED), total)
     elif len(reduced) != 1 or not has_lines(a):
         segments = _by_entries(a, reduced, keepdim, is_sparse)
     elif not is_sparse:
