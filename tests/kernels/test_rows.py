@@ -128,6 +128,19 @@ def test_nan_and_infinity_are_ordered_as_in_dense_pytorch(name, dim):
     assert name == "topk" or torch.equal(got[1], want[1])
 
 
+@pytest.mark.parametrize("count", [2, 100, 50_000])
+def test_one_duplicate_among_unsorted_coordinates_is_found(count):
+    keys = torch.randperm(count, generator=torch.Generator().manual_seed(0)) * 4096
+    coords = torch.stack([keys // 2**20, keys % 2**20])
+    assert rows.is_unique(Pattern(None, coords, (2**20, 2**20)))
+    for source, target in ((0, -1), (count // 2, count // 2 - 1), (-1, slice(None))):
+        repeated = coords.clone()
+        repeated[:, target] = coords[:, [source]] if type(target) is slice else coords[:, source]
+        assert not rows.is_unique(Pattern(None, repeated, (2**20, 2**20)))
+        a = torch.sparse_coo_tensor(repeated, torch.ones(count, dtype=torch.bool), (2**20, 2**20))
+        assert a.sum() == len(repeated.unique(dim=1).T)
+
+
 _VALUES, _BOTH = torch.ones(3), torch.arange(2)
 FOLLOWERS = {
     "select_rows": lambda p: rows.select(p, _VALUES, 0, _BOTH),

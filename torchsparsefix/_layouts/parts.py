@@ -8,7 +8,7 @@ from typing import NamedTuple, TypeGuard
 import torch
 from torch import Tensor
 
-from .._primitives import calls
+from .._primitives import calls, rows
 from .._primitives.backends import is_gpu
 from .._primitives.facts import FLAGGED, UNIQUE, VALID
 from .._primitives.pattern import COALESCED, Pattern
@@ -138,8 +138,7 @@ class Parts:
         """Return these parts, even unsorted, if they have no duplicates, and else `coalesced()`."""
         if self.pattern.facts & UNIQUE or calls.is_canonical(self.pattern):
             return self
-        summed = self.coalesced()
-        if summed.count < self.count:
+        if not rows.is_unique(self.pattern) and (summed := self.coalesced()).count < self.count:
             return summed
         self.pattern.facts |= UNIQUE
         return self

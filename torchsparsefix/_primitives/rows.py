@@ -77,6 +77,7 @@ _top = _define(
     "Tensor pointers, Tensor indices, int[] shape, Tensor values, int k, bool largest, int facts",
     "Tensor",
 )
+_may_repeat = _define("_may_repeat", f"{_PATTERN}, int facts", "bool")
 _spread = _define("_spread", f"{_PATTERN}, Tensor vector, int axis, int facts", "Tensor")
 _reduce = _define(
     "_reduce",
@@ -202,6 +203,11 @@ def align(
 def find(p: Pattern, rows: Tensor, columns: Tensor) -> Tensor:
     """Return where a canonical pattern stores each (row, column), or -1 where it does not."""
     return _find(p.pointers, p.indices, p.shape, rows, columns, p.facts)  # type: ignore[no-any-return]
+
+
+def is_unique(p: Pattern) -> bool:
+    """Return True if coordinates are shown to have no duplicates, for less than a sort costs."""
+    return p.pointers is None and serves(p) and not _may_repeat(None, p.indices, p.shape, p.facts)
 
 
 def top(p: Pattern, values: Tensor, k: int, *, largest: bool) -> Tensor:
