@@ -22,6 +22,8 @@ pytestmark = [
 ]
 
 LIBRARIES = {"with the library": None, "without it": "it is switched off"}
+# Dense CUDA tensors have no half-precision `angle` either, and no integer `multi_dot`.
+LACKED_BY_DENSE_TOO = ("angle", "multi_dot")
 
 
 @pytest.fixture(scope="module")
@@ -141,8 +143,7 @@ def _run(name, guard, count, step=1):
                 try:
                     _check(spelling, case, *wanted, guard)
                 except Exception as error:
-                    # Dense CUDA tensors have no half-precision `angle` either.
-                    if not (isinstance(error, LackedByCuda) and name == "angle"):
+                    if not (isinstance(error, LackedByCuda) and name in LACKED_BY_DENSE_TOO):
                         failures.append(f"{label}: {spelling.name}{case}: {error!r:.300}")
     assert cases
     assert not failures, f"{len(failures)} in {len(cases)} cases:\n" + "\n".join(failures[:8])
