@@ -8,6 +8,7 @@ Each takes the arguments of its namesake in `torch.optim`, which it subclasses.
 - A sparse parameter is trained at its stored entries.
 """
 
+import functools as _functools
 import math as _math
 from typing import Any as _Any
 
@@ -72,6 +73,7 @@ class Adagrad(_optimizer.SparseSteps, _torch.optim.Adagrad):
     [1.0, 0.75, 1.0]
     """
 
+    @_functools.wraps(_torch.optim.Adagrad.__init__, assigned=())  # for its signature
     def __init__(self, params: _Any, *args: _Any, **options: _Any) -> None:
         # torch.optim's constructor makes every parameter's sum. It cannot for a sparse parameter,
         # and ours is faster to update for a table, so the groups hold those back until it is done.

@@ -91,8 +91,9 @@ def program(name, adjacency=lambda index: index):
     kind = getattr(conv, name.partition("-")[0])
     listed = inspect.signature(kind).parameters.items()
     required = {k: PARAMETERS[k] for k, p in listed if p.default is p.empty and k in PARAMETERS}
-    layer = kind(**required | OPTIONS.get(name, dict)()).double()
-    x, index = leaf(NODES, WIDTH), edges()
+    dtype = torch.float32 if name == "PANConv" else torch.float64  # whose matrices are float32
+    layer = kind(**required | OPTIONS.get(name, dict)()).to(dtype)
+    x, index = leaf(NODES, WIDTH, dtype=dtype), edges()
     if name == "MeshCNNConv":  # each node has four neighbours
         index = torch.stack([torch.arange(NODES).repeat_interleave(4), index[0, : 4 * NODES]])
     floats = {"x": leaf(NODES, 2, WIDTH) if name == "DNAConv" else x, "x_0": leaf(NODES, WIDTH)}

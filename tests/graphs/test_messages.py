@@ -346,6 +346,27 @@ def test_the_softmax_over_edges_is_unchanged_to_second_order(tail, nodes):
         assert ("_narrow_reduce" in primitives_run_by(call)) == (tail != (16,))
 
 
+USES = {
+    "saved": lambda x: pickle.loads(pickle.dumps(x)),
+    "as_tensor": lambda x: torch.as_tensor(x, dtype=torch.float32),
+    "tensor": torch.tensor,
+    "list": lambda x: torch.tensor(x.tolist()),
+    "data": lambda x: (x.data.mul_(2), x)[1] * 1,
+    "values": lambda x: torch.sparse_coo_tensor(edges(), x).to_dense(),
+}
+
+
+@pytest.mark.parametrize("use", USES)
+def test_messages_that_leave_their_layer_act_as_tensors(use):
+    x, w, kept = leaf(NODES, WIDTH), leaf(EDGES, 1), []
+    layer = Layer(lambda i, j, w: kept.append(j * w) or i)
+
+    def call():
+        return layer(x, edges(), w), USES[use](kept.pop())
+
+    assert_unchanged(call, [x, w])
+
+
 def test_narrow_rows_are_gathered_at_once_and_may_be_written_to():
     layer = Layer(lambda i, j, w: j.mul_(w) * i)
     assert_unchanged(*program(layer, leaf(NODES, 1)))

@@ -45,9 +45,11 @@ _DTYPES = torch.float32, torch.float64, torch.bfloat16, torch.float16
 class limits:
     """Below these sizes, PyTorch Geometric's own code is faster."""
 
-    elements = 1 << 18  # edges times width
+    # The nodes' rows are copied, so that a later write cannot reach the messages. That costs as
+    # much as this many edges do.
+    edges_per_node = 0.5
+    elements = 3 << 17  # the remaining edges, times the width
     width = 8
-    edges_per_node = 0.5  # the rows are copied, so that a later write cannot reach the messages
     narrow_edges = 1 << 14
 
 
@@ -68,9 +70,8 @@ def _is_worth_deferring(source: Tensor, index: Tensor, dim: int) -> bool:
     nodes, edges = source.shape[dim], index.numel()
     width = source.numel() // max(nodes, 1)
     return (
-        edges * width >= limits.elements
+        (edges - limits.edges_per_node * nodes) * width >= limits.elements
         and width >= max(limits.width, 2)
-        and edges >= limits.edges_per_node * nodes
         and source.dtype in _DTYPES
         and (backends.is_route_forced() if backends.is_gpu(source) else source.is_cpu)
     )
