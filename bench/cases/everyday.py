@@ -66,12 +66,11 @@ def _index_add(a: Tensor, x: Any) -> Tensor:
 
 def _along(row: str, ours: Callable[..., Any], scipy: Callable[..., Any]) -> dict[str, Call]:
     """Return a reduction along each dimension. The functions take the dimension last."""
-    return {
-        f"{row}-{dim}": Call(
-            row, lambda a, x, d=dim: ours(a, d), lambda a, x, d=dim: scipy(a, x, d)
-        )
-        for dim in (0, 1)
-    }
+
+    def call(dim: int) -> Call:
+        return Call(row, lambda a, x: ours(a, dim), lambda a, x: scipy(a, x, dim))
+
+    return {f"{row}-{dim}": call(dim) for dim in (0, 1)}
 
 
 CALLS = {
@@ -222,7 +221,8 @@ def _read(result: Any) -> Any:
         result = result.to_dense() if result.dim() < 2 else answers.of_torch(result)
     elif hasattr(result, "tocsr") and result.ndim == 2:
         a = result.tocsr()
-        result = answers.compressed(*map(torch.tensor, (a.indptr, a.indices, a.data)), a.shape[1])
+        pointers, columns, values = map(torch.tensor, (a.indptr, a.indices, a.data))
+        result = answers.compressed(pointers, columns, values, a.shape[1])
     else:
         result = torch.tensor(result.toarray() if hasattr(result, "toarray") else result)
     if isinstance(result, Tensor) and result.dtype in (torch.int32, torch.float64):

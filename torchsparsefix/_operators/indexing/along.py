@@ -90,7 +90,7 @@ def topk(input: Parts, k: int, dim: int = -1, largest: bool = True, sorted: bool
         raise RuntimeError(f"selected index k out of range: {k} of {input.shape[dim]} elements")
     if k == 0:
         empty = input.values.flatten()[:0].reshape(replaced(input.shape, dim, 0)).clone()
-        return torch.return_types.topk((empty, empty.long()))  # type: ignore[attr-defined]
+        return torch.return_types.topk((empty, empty.long()))
     others = [d for d in range(input.dim()) if d != dim]
     if input.is_matrix:
         a = input if dim else transposed(input)
@@ -102,5 +102,5 @@ def topk(input: Parts, k: int, dim: int = -1, largest: bool = True, sorted: bool
     columns = _top_columns(a, k, largest)
     lines = torch.arange(math.prod(sizes), device=a.device).repeat_interleave(k)
     found = elements_at(a, [lines, columns.flatten()]), columns
-    results = [x.reshape(*sizes, k).movedim(-1, dim).contiguous() for x in found]
-    return torch.return_types.topk(results)  # type: ignore[attr-defined]
+    values, places = (x.reshape(*sizes, k).movedim(-1, dim).contiguous() for x in found)
+    return torch.return_types.topk((values, places))

@@ -79,12 +79,11 @@ def index_add(input: Array, dim: int, index: Tensor, source: Array, *, alpha: Nu
     PyTorch's formula for `index_select` calls this, with an empty sparse `input`.
     """
     placed = _placed(input, dim, index, source)
-    if isinstance(input, Parts):
-        input, placed = input.canonical(), placed.canonical()
-        if input.dense_dim != placed.dense_dim:
-            placed = elements(placed, input.dense_dim)
-    total = add(input, placed, alpha=alpha, dtype=input.dtype)
-    return result_of(total, [input, source], input.format) if isinstance(input, Parts) else total
+    if not isinstance(input, Parts):
+        return add(input, placed, alpha=alpha, dtype=input.dtype)
+    placed = elements(placed, input.dense_dim).canonical()
+    total: Any = add(input.canonical(), placed, alpha=alpha, dtype=input.dtype)
+    return result_of(total, [input, source], input.format)
 
 
 @operator("fill_diagonal_", mode=["fill_diagonal_"], title="`fill_diagonal_`, in the mode")

@@ -146,10 +146,9 @@ def _index_gradient(
 def _only_index(indices: Sequence[Array | None]) -> Tensor | None:
     """Return the index of ``a[index]`` or ``a[:, index]``, if the row kernels can read it."""
     index = indices[-1] if len(indices) == 1 or (len(indices) == 2 and indices[0] is None) else None
-    is_vector = isinstance(index, Tensor) and index.dim() == 1 and index.layout is torch.strided
-    return (
-        index if is_vector and index.is_cpu and index.dtype in (torch.int64, torch.bool) else None
-    )  # type: ignore[union-attr,return-value]
+    if not isinstance(index, Tensor) or index.layout is not torch.strided or index.dim() != 1:
+        return None
+    return index if index.is_cpu and index.dtype in (torch.int64, torch.bool) else None
 
 
 def _take_rows(a: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
