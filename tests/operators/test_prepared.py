@@ -12,7 +12,8 @@ from ..support.samples import Sample, arrays
 from .grid import ROWS, assert_values, grid
 
 MOST_CASES = 20
-NAMES = {x.name for x in OPERATORS.values() if x.mode or x.sparse_mode or x.schemas} - {"bmm"}
+NAMES = {x.name for x in OPERATORS.values() if x.mode or x.sparse_mode or x.schemas}
+NAMES -= {"bmm", "fill_diagonal_"}  # a prepared matrix has no batches, and a fixed pattern
 
 
 def _is_matrix(x):
