@@ -33,11 +33,13 @@ def test_a_huge_shape_costs_only_its_entries_and_the_result():
 @both_layouts
 def test_fill_diagonal_with_zero_reaches_an_alias_and_invalidates_a_saved_matrix(layout):
     a = DENSE.to_sparse(layout=layout)
-    loss = torch.sparse.mm(a, torch.ones(4, 1, requires_grad=True)).sum()
     with sparse_mode():
         a.detach().fill_diagonal_(0)
     assert_equal(a, DENSE.clone().fill_diagonal_(0))
     assert a._nnz() == 5
+    loss = torch.sparse.mm(a, torch.ones(4, 1, requires_grad=True)).sum()
+    with sparse_mode():
+        a.fill_diagonal_(2)
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         loss.backward()
 
