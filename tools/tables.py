@@ -1,15 +1,31 @@
 """Writes the manual's tables that come from the code: ``python -m tools.tables``."""
 
+import itertools
 import json
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 
-from torchsparsefix import ops
-from torchsparsefix._dispatch.record import OPERATORS
+from torchsparsefix._dispatch.record import OPERATORS, Operator
 from torchsparsefix._stock.table import ROWS
 
 _MARK = "<!-- python -m tools.tables writes this table -->\n\n"
+
+# By heading: a pattern for the module that declares the operator. The first that matches counts.
+_FAMILIES = {
+    "Products": "products",
+    "Solves": "solves",
+    "Unary functions": "unary",
+    "Comparisons and logic": "comparisons",
+    "Arithmetic": "elementwise",
+    "Reductions": "reductions",
+    "Shapes and joining": "shape|joining",
+    "Indexing": "indexing",
+    "Conversion": "",
+}
+# By the share of cases that `tools.stock` found right.
+_NEEDS_THE_MODE = {"all": "", "some": "sometimes", "none": "yes"}
+_ON_STOCK = {"all": "right", "some": "partly", "none": "lacks it"}
 
 
 def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
@@ -17,37 +33,34 @@ def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
     return _MARK + lines[0] + "|" + "---|" * len(heading) + "\n" + "".join(lines[1:])
 
 
-def _percentage(share: int | None) -> str:
-    return "" if share is None else f"{share}%"
+def _family(operator: Operator) -> str:
+    function = getattr(operator.function, "func", operator.function)  # it may be a partial one
+    module = function.__module__ if function else "conversion"
+    return next(family for family, pattern in _FAMILIES.items() if re.search(pattern, module))
+
+
+def _name(operator: Operator) -> str:
+    """Return a record's title without what the table's columns say, ready for a list."""
+    return (
+        operator.title.removesuffix(", in the mode").replace("`, `", "` / `").replace("`, ", "` ")
+    )
 
 
 def support() -> str:
-    heading = (
-        "Call",
-        "Patched",
-        "In place",
-        "`out=`",
-        "In the mode",
-        "In `ops`",
-        "Refuses, as dense",
-        "Stock, COO",
-        "Stock, compressed",
-    )
-    shares = json.loads(Path(__file__).with_name("stock.json").read_text())
-    rows = [
-        (
-            x.title,
-            *(
-                "yes" if has else ""
-                for has in (x.aten, x.in_place, x.out, x.mode, x.name in ops.__all__)
-            ),
-            x.refuses,
-            *(_percentage(shares[x.name].get(kind)) for kind in ("coo", "compressed")),
-        )
-        for x in OPERATORS.values()
-        if x.title
-    ]
-    return _table(heading, rows)
+    """Return the table of calls. Those of a family that behave alike share a row."""
+    findings = json.loads(Path(__file__).with_name("stock.json").read_text())
+    tried = [(x, findings[x.name]) for x in OPERATORS.values() if x.title]
+    groups: dict[tuple[str, str, str], list[str]] = {}
+    for family, plain, stock in itertools.product(_FAMILIES, _NEEDS_THE_MODE, _ON_STOCK):
+        for operator, found in tried:
+            if (_family(operator), found["plain"], found["stock"]) == (family, plain, stock):
+                key = family, _NEEDS_THE_MODE[plain], _ON_STOCK[stock]
+                groups.setdefault(key, []).append(_name(operator))
+    rows = [(family, ", ".join(names), *rest) for (family, *rest), names in groups.items()]
+    for form, verdict, title in (("out", True, "With `out=`"), ("in place", False, "Not in place")):
+        names = [f"`{x.mode[0]}`" for x, found in tried if found[form] is verdict]
+        rows.append((title, ", ".join(names), "", ""))
+    return _table(("Kind", "Calls", "Needs the mode", "Unpatched PyTorch"), rows)
 
 
 def routes() -> str:
