@@ -11,15 +11,16 @@ from torchsparsefix._stock.table import ROWS
 
 _MARK = "<!-- python -m tools.tables writes this table -->\n\n"
 
-# By heading: a pattern for the module that declares the operator. The first that matches counts.
+# By heading: a pattern for an operator's module and title. The first that matches counts.
 _FAMILIES = {
-    "Products": "products",
+    "Products": r"\.products",
     "Solves": "solves",
-    "Unary functions": "unary",
+    "Unary functions": "unary(?!.* of a vector)",
+    "Unary functions, of a vector only": "unary.* of a vector",
     "Comparisons and logic": "comparisons",
     "Arithmetic": "elementwise",
     "Reductions": "reductions",
-    "Shapes and joining": "shape|joining",
+    "Shapes and joining": r"\.(shape|joining)",
     "Indexing": "indexing",
     "Conversion": "",
 }
@@ -35,15 +36,16 @@ def _table(heading: Sequence[str], rows: Iterable[Sequence[str]]) -> str:
 
 def _family(operator: Operator) -> str:
     function = getattr(operator.function, "func", operator.function)  # it may be a partial one
-    module = function.__module__ if function else "conversion"
-    return next(family for family, pattern in _FAMILIES.items() if re.search(pattern, module))
+    text = f"{function.__module__ if function else ''} {operator.title}"
+    return next(family for family, pattern in _FAMILIES.items() if re.search(pattern, text))
 
 
 def _name(operator: Operator) -> str:
-    """Return a record's title without what the table's columns say, ready for a list."""
-    return (
-        operator.title.removesuffix(", in the mode").replace("`, `", "` / `").replace("`, ", "` ")
-    )
+    """Return a record's title without what the table's other columns say, ready for a list."""
+    title = operator.title.removesuffix(", in the mode")
+    if _family(operator).endswith("of a vector only"):
+        title = title.removesuffix(" of a vector")
+    return title.replace("`, `", "` / `").replace("`, ", "` ")
 
 
 def support() -> str:
@@ -57,8 +59,13 @@ def support() -> str:
                 key = family, _NEEDS_THE_MODE[plain], _ON_STOCK[stock]
                 groups.setdefault(key, []).append(_name(operator))
     rows = [(family, ", ".join(names), *rest) for (family, *rest), names in groups.items()]
-    for form, verdict, title in (("out", True, "With `out=`"), ("in place", False, "Not in place")):
-        names = [f"`{x.mode[0]}`" for x, found in tried if found[form] is verdict]
+    untried = [x.title for x, found in tried if not found["plain"]]
+    rows.append(("Others", "; ".join(x.replace("The", "the") for x in untried), "", ""))
+    for form, verdict, title in (
+        ("out", "all", "With `out=`"),
+        ("in place", "none", "Not in place"),
+    ):
+        names = [f"`{x.mode[0]}`" for x, found in tried if found[form] == verdict]
         rows.append((title, ", ".join(names), "", ""))
     return _table(("Kind", "Calls", "Needs the mode", "Unpatched PyTorch"), rows)
 
