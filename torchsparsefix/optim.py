@@ -73,7 +73,7 @@ class Adagrad(_optimizer.SparseSteps, _torch.optim.Adagrad):
     [1.0, 0.75, 1.0]
     """
 
-    @_functools.wraps(_torch.optim.Adagrad.__init__, assigned=())  # for its signature
+    @_functools.wraps(_torch.optim.Adagrad.__init__, assigned=())  # type: ignore[misc]
     def __init__(self, params: _Any, *args: _Any, **options: _Any) -> None:
         # torch.optim's constructor makes every parameter's sum. It cannot for a sparse parameter,
         # and ours is faster to update for a table, so the groups hold those back until it is done.

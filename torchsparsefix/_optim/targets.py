@@ -11,6 +11,7 @@ from .._layouts.parts import COO, Parts
 from .._layouts.sampling import sample_dense
 from .._layouts.tensors import compressed_arrays, take_apart
 from .._primitives import calls
+from .._primitives.backends import is_gpu
 from .._primitives.faults import pattern_fault
 from .._primitives.pattern import Pattern
 from .._torch.arrays import coo_indices, coo_values
@@ -33,7 +34,7 @@ def stored_values(parameter: Tensor) -> Tensor:
 
 def require_valid(p: Pattern, name: str) -> None:
     try:
-        calls.inspect(p) if p.indices.is_cuda else calls.validate(p)
+        calls.inspect(p) if is_gpu(p.indices) else calls.validate(p)
     except RuntimeError as error:
         fault = pattern_fault(p.pointers, p.indices, p.shape) or error
         raise RuntimeError(f"{name} is invalid: {fault}") from None
