@@ -46,8 +46,10 @@ def _may_densify(name: str, args: Arguments, options: Options) -> bool:
     if op.rebinds or any(map(is_sparse, tensors_in(map(named.get, op.aliased)))):
         return False
     if op.is_pointwise:
-        shapes = (x.shape for key, x in named.items() if isinstance(x, Tensor) and key != "out")
-        sizes.append(math.prod(functools.reduce(broadcast_shapes, shapes, ())))
+        shape: tuple[int, ...] = ()
+        for x in tensors_in(x for key, x in named.items() if key != "out"):
+            shape = broadcast_shapes(shape, x.shape)
+        sizes.append(math.prod(shape))
     return max(sizes) <= max(dense)
 
 
