@@ -21,12 +21,17 @@ def through(function):
 
 
 LOSSES = """mse_loss smooth_l1_loss huber_loss cross_entropy soft_margin_loss poisson_nll_loss
-    binary_cross_entropy binary_cross_entropy_with_logits"""
+    binary_cross_entropy binary_cross_entropy_with_logits kl_div"""
 CALLS = {
     **{name: getattr(F, name) for name in LOSSES.split()},
     "no reduction": functools.partial(F.mse_loss, reduction="none"),
     "a sparse prediction": lambda x, a: F.mse_loss(a, x),
     "a weighted loss": functools.partial(F.binary_cross_entropy_with_logits, pos_weight=X[0]),
+    "a Poisson likelihood": lambda x, a: torch.xlogy(a, x * 2),
+    "addcmul": lambda x, a: torch.addcmul(x, a, x.sin()),
+    "a view": through(lambda x: x.t().reshape(4, 6)),
+    "a cast": through(lambda x: -x.double().float().exp()),
+    "cumsum": through(lambda x: x.cumsum(1)),
     "sigmoid": through(torch.sigmoid),
     "gelu": through(F.gelu),
     "softmax": through(lambda x: x.softmax(1)),
@@ -41,6 +46,7 @@ def outcome(call, a):
     return result, dense_of(torch.autograd.grad(result.sum(), x)[0])
 
 
+@pytest.mark.filterwarnings("ignore:reduction")
 @pytest.mark.parametrize("form", PLAIN_FORMS, ids=str)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_dense_function_takes_a_sparse_tensor(name, form):
@@ -53,6 +59,12 @@ def test_a_dense_destination_is_written(layout):
     a, x, out = TARGET.to_sparse(layout=layout), X.clone(), torch.empty(0)
     assert x.atan2_(a) is x and torch.atan2(X, a, out=out) is out
     assert_close([x, out], [X.atan2(TARGET)] * 2)
+
+
+def test_a_coo_gradient_that_stock_hands_to_a_dense_leaf_stays_sparse():
+    x = X.clone().requires_grad_()
+    (TARGET.to_sparse() * (x * 2)).sum().backward()
+    assert x.grad.is_sparse and torch.equal(x.grad.to_dense(), 2 * TARGET)
 
 
 def test_repeats_are_summed_and_bad_indices_refused():

@@ -315,6 +315,12 @@ def _diagonals(function, shapes, *choices):
     return cases
 
 
+def _logarithms(rng, device):
+    for case in binary(torch.xlogy, _REAL)(rng, device):
+        if isinstance(case.want, str) or not case.want.isnan().any():
+            yield case._replace(is_exact=False)
+
+
 _UNARY = (
     "ceil deg2rad erf expm1 floor isinf isnan isneginf isposinf nan_to_num neg rad2deg sgn "
     "sign signbit sin sinh square tan tanh trunc exp cos cosh sigmoid logical_not"
@@ -364,6 +370,7 @@ ROWS = {
     },
     "maximum": [binary(torch.maximum, _REAL)],
     "minimum": [binary(torch.minimum, _REAL)],
+    "xlogy": [_logarithms],
     "div": [divisions(torch.div, _MODES)],
     "true_divide": [divisions(torch.div, [{}])],
     "floor_divide": [divisions(torch.floor_divide, [{}])],

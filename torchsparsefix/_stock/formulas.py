@@ -33,6 +33,11 @@ def _formulas(*names: str) -> frozenset[str]:
 # These sum the gradient of a broadcast operand, which is dense if that operand is.
 PRODUCT = _formulas("Mul")
 QUOTIENT = _formulas("Div")
+# These multiply by a sparse operand too, for the gradient of a dense one.
+_WITH_A_FACTOR = _formulas("Addcmul", "Xlogy")
+# Of dense tensors, these hand on a COO gradient as COO, and these fail on one.
+_PASS_COO_ON = {"Add", "Sub", "Neg", "Mul", "Div", "Exp", "Log", "Clone", "T", "Transpose"}
+_REFUSE_COO = {"View", "UnsafeView", "ReshapeAlias", "ToCopy", "Repeat", "Cumsum", "Embedding"}
 # This expands the gradient of a sum to the operand's shape.
 SUM = _formulas("Sum")
 # These add a gradient's rows into an empty tensor of the operand's shape.
@@ -73,7 +78,7 @@ def running() -> str:
     node = current_node()
     if node is None or not _is_called_by_the_engine(sys._getframe(1)):
         return ""
-    name: str = node.name().rpartition("Backward")[0]
+    name = _name(node)
     return name if name in _names else _OTHER
 
 
@@ -88,30 +93,44 @@ def only_in(names: frozenset[str], function: Callable[..., Any]) -> Callable[...
     return kernel
 
 
-def note_dense_factor(a: Any, b: Any, **options: Any) -> None:
-    """Mark the autograd node of a dense tensor that a compressed one is multiplied or divided by.
+def note_dense_factor(*operands: Any, **options: Any) -> None:
+    """Mark the autograd nodes of the dense tensors that a sparse one is multiplied or divided by.
 
     Autograd refuses a compressed gradient for a dense tensor, but does not show a node's layout.
     """
-    if isinstance(a, Tensor) and isinstance(b, Tensor) and torch.is_grad_enabled():
-        dense, other = (a, b) if a.layout is torch.strided else (b, a)
-        node: Any = dense.requires_grad and dense.layout is torch.strided and dense.grad_fn
-        if node and other.layout is not COO:
-            node.metadata[_PACKAGE, dense.output_nr] = dense.shape
+    for x in operands if torch.is_grad_enabled() else ():
+        node: Any = isinstance(x, Tensor) and x.layout is torch.strided and x.grad_fn
+        if node:
+            node.metadata[_PACKAGE, x.output_nr] = x.shape
 
 
-def layout_for_dense_factor(shape: Shape) -> torch.layout | None:
-    """Return the layout for the gradient of the running formula's dense factor of this shape.
+def layout_for_dense_factor(shape: Shape, layout: torch.layout) -> torch.layout:
+    """Return the layout for a gradient of this shape that the running formula has in `layout`.
 
-    Return None if there is no such factor. An expanded one takes COO, which is summed at once.
+    It changes only for a dense factor. That keeps a COO gradient, as in stock, unless a formula on
+    its way would refuse it. An expanded factor takes COO, which is summed at once.
     """
-    for node, slot in current_node().next_functions if running() in PRODUCT | QUOTIENT else ():
+    is_product = running() in PRODUCT | QUOTIENT | _WITH_A_FACTOR
+    for node, slot in current_node().next_functions if is_product else ():
         leaf = getattr(node, "variable", None)
         if leaf is not None and leaf.layout is torch.strided and leaf.shape == shape:
-            return torch.strided
+            return COO if layout is COO else torch.strided
         if node is not None and node.metadata.get((_PACKAGE, slot)) == shape:
-            return COO if node.name() == "ExpandBackward0" else torch.strided
-    return None
+            keeps_coo = _name(node) == "Expand" or (layout is COO and not _meets_refusal(node))
+            return COO if keeps_coo else torch.strided
+    return layout
+
+
+def _name(node: Any) -> str:
+    return str(node.name()).rpartition("Backward")[0]
+
+
+def _meets_refusal(node: Any, depth: int = 6) -> bool:
+    """Return True if a COO gradient handed to this node soon reaches one that needs a dense one."""
+    name = "" if node is None else _name(node)
+    if name not in _PASS_COO_ON or not depth:
+        return name in _REFUSE_COO
+    return any(_meets_refusal(below, depth - 1) for below, _ in node.next_functions)
 
 
 def running_node() -> int | None:

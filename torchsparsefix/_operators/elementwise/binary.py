@@ -136,6 +136,7 @@ _extremum("minimum")
     aten=["addcmul"],
     in_place=["addcmul_"],
     mode=["addcmul"],
+    advice=formulas.note_dense_factor,
     title="`addcmul`",
     refuses="bool",
 )
@@ -156,6 +157,19 @@ def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: Number = 1) 
 )
 def lerp(input: Array, end: Array, weight: Operand) -> Array:
     return pointwise("lerp", torch.lerp, input, end, weight, inert=(2,))
+
+
+@operator(
+    "xlogy",
+    aten=["xlogy.Tensor"],
+    mode=["xlogy"],
+    advice=formulas.note_dense_factor,
+    title="`xlogy`",
+    refuses="complex",
+)
+def xlogy(input: Operand, other: Operand) -> Array:
+    """Serve `F.kl_div`, which takes this function of its target and itself."""
+    return pointwise("xlogy", torch.xlogy, input, other)
 
 
 @operator("where", aten=["where.self"], mode=["where"], title="`torch.where`")

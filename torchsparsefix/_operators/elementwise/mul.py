@@ -81,12 +81,12 @@ def _canonical_product(a: Operand, b: Operand, *, dtype: torch.dtype) -> Array:
 def _product_of_gradient(grad: Operand, saved: Operand, *, dtype: torch.dtype) -> Array:
     """Multiply as `mul` does, but give a dense factor's gradient a layout that autograd takes."""
     product = mul(grad, saved, dtype=dtype)
-    if isinstance(saved, Parts) and isinstance(product, Parts) and product.layout is not COO:
-        layout = formulas.layout_for_dense_factor(product.shape)
+    if isinstance(saved, Parts) and isinstance(product, Parts):
+        layout = formulas.layout_for_dense_factor(product.shape, product.layout)
         if layout is torch.strided:
             require_room_for_gradient(product.shape, dtype, product.device)
             return densify(product)
-        if layout is COO:
+        if layout is not product.layout:
             return elements(product)
     return product
 
