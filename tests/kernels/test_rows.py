@@ -13,7 +13,7 @@ from ..support.samples import arrays
 
 LAYOUTS = "csr", "csr32", "csc", "coo"
 # Rows, columns and entries: a few rows for every tail, several tasks, and rows longer than a task.
-SIZES = {"small": (37, 50, 400), "short": (9000, 7000, 70_000), "long": (6, 60_000, 150_000)}
+SIZES = {"small": (37, 50, 400), "short": (20_000, 7000, 140_000), "long": (6, 60_000, 150_000)}
 
 
 def _numbers(bound, count, seed=0):

@@ -229,7 +229,9 @@ Found select_columns(OptionalTensor pointers, Tensor indices, Shape shape, Optio
   require(pattern.dims() == 2, "expected the pattern of a matrix");
   const Payload payload(pattern, values);
   const bool is_run = !index && range.size() == 3 && range[1] == 1 && range[2] > 0;
-  if (is_run && below(range[0], pattern.cols()) && range[2] <= pattern.cols() - range[0]) {
+  const bool has_long_rows = pattern.count / 16 >= pattern.rows();  // worth searching in
+  if (is_run && has_long_rows && below(range[0], pattern.cols()) &&
+      range[2] <= pattern.cols() - range[0]) {
     if (!is_canonical(pattern)) return declined(indices);
     pattern.facts = {Facts::kCanonical};
     return select_adjacent_columns(pattern, payload, range[0], range[2]);

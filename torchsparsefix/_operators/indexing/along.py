@@ -14,7 +14,7 @@ from ..._layouts.parts import CSR, Format, Parts, Unsupported
 from ..._primitives import calls, rows
 from ..._primitives.indexing import expand, ranges
 from ..reductions.segments import refuse_huge_gradient
-from .entries import listed, replaced, wrapped
+from .entries import extent, listed, replaced, wrapped
 from .selection import elements_at
 
 
@@ -39,7 +39,7 @@ def gather(input: Parts, dim: int, index: Tensor, *, sparse_grad: bool = False) 
             f"gather(): an index of shape {list(index.shape)} does not fit a tensor of shape "
             f"{list(input.shape)} apart from dimension {dim}"
         )
-    low, high = torch.stack(index.aminmax()).tolist()
+    low, high = extent(index)
     if low < 0 or high >= input.shape[dim]:
         raise RuntimeError(
             f"index {low if low < 0 else high} is out of bounds for dimension {dim} "

@@ -16,7 +16,7 @@ from ..._primitives.pattern import COALESCED
 from ..._torch.state import is_tracked
 from ..elementwise.add import add
 from ..reductions.segments import refuse_huge_gradient
-from .entries import listed, replaced, result_of, with_coordinate, wrapped
+from .entries import extent, listed, replaced, result_of, with_coordinate, wrapped
 
 
 def _placed(input: Array, dim: int, index: Tensor, source: Array) -> Parts:
@@ -37,7 +37,7 @@ def _placed(input: Array, dim: int, index: Tensor, source: Array) -> Parts:
             f"index_add_(): source must have the shape {replaced(input.shape, dim, index.numel())}"
             f", not {tuple(source.shape)}"
         )
-    low, high = torch.stack(index.aminmax()).tolist() if index.numel() else (0, -1)
+    low, high = extent(index)
     if low < -size * isinstance(input, Parts) or high >= size:  # as `index_select` takes them
         raise IndexError(
             f"index {high if high >= size else low} is out of bounds for dimension {dim} "

@@ -31,6 +31,14 @@ def wrapped(dim: int, dims: int) -> int:
     return dim % bound
 
 
+def extent(index: Tensor) -> Sequence[int]:
+    """Return the least and the greatest number in an index, or (0, -1) if it is empty."""
+    if not index.numel():
+        return 0, -1
+    bounds = index.aminmax()
+    return [int(x) for x in bounds] if index.is_cpu else torch.stack(bounds).tolist()  # one wait
+
+
 def replaced(items: Sequence[Any], position: int, *new: Any) -> tuple[Any, ...]:
     """Return `items` with any number of `new` ones in place of one."""
     return (*items[:position], *new, *items[position + 1 :])

@@ -16,6 +16,7 @@ from ..._primitives import fast_paths
 from ..._primitives.indexing import ravel
 from ..._stock import formulas
 from .entries import (
+    extent,
     filtered,
     listed,
     permuted,
@@ -51,7 +52,7 @@ def nonzero(input: Parts, *, as_tuple: bool = False) -> Any:
 def _in_bounds(index: Tensor, size: int, dim: int) -> Tensor:
     """Check an index, and return it as int64 with negative numbers counted from the end."""
     index = index.long()
-    low, high = torch.stack(index.aminmax()).tolist() if index.numel() else (0, -1)
+    low, high = extent(index)
     if high >= size or low < -size:
         bad = high if high >= size else low
         raise IndexError(f"index {bad} is out of bounds for dimension {dim} with size {size}")

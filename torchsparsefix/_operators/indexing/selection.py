@@ -15,6 +15,7 @@ from ..._primitives.pattern import Pattern
 from .entries import filtered, listed, picked, replaced, result_of, sparse_dim, with_coordinate
 
 _FEW_ENTRIES = 1 << 12  # sorting so many costs less than the Python of a composition
+_MANY_ENTRIES = 1 << 17  # checking so many costs more than the Python of a selection
 
 
 def has_rows(a: Parts) -> bool:
@@ -124,7 +125,8 @@ def elements_at(a: Parts, coords: list[Tensor]) -> Tensor:
         return calls.sample(a.pattern, a.values, query=query)
     dim = int(a.layout is CSC)
     lines, across = coords[dim], coords[1 - dim]
-    if (pointers := a.pattern.pointers) is not None and len(lines) < a.shape[dim] // 8:
+    pointers = a.pattern.pointers
+    if pointers is not None and a.count > _MANY_ENTRIES and len(lines) < a.shape[dim] // 8:
         touched = int((pointers[1:][lines] - pointers[lines]).sum())
         if touched < a.count // 4:  # so it is cheaper to copy those rows than to check all
             a, lines = take(a, dim, lines), torch.arange(len(lines), device=lines.device)
