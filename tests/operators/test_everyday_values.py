@@ -221,3 +221,8 @@ def test_no_call_forms_a_dense_matrix(layout):
 def test_a_huge_dense_gradient_is_refused(call, layout):
     with _memory_cap(), pytest.raises(RuntimeError, match="sparse_mode"):
         call(_huge(layout).requires_grad_()).sum().backward()
+
+
+def test_degrees_that_repeat_are_summed_in_their_own_dtype():
+    a = torch.sparse_csr_tensor([0, 2], [0, 0], torch.tensor([100, 100], dtype=torch.int8), (1, 1))
+    torch.testing.assert_close(a.deg2rad().to_dense(), torch.tensor([[-56.0]]).deg2rad())

@@ -1,4 +1,4 @@
-"""Copies into an existing sparse tensor: `copy_`, and assignment to `.data`."""
+"""Changes to an existing sparse tensor: `copy_`, `resize_` and assignment to `.data`."""
 
 import functools
 from typing import Any
@@ -7,9 +7,16 @@ import torch
 
 from ..._dispatch.overrides import OTHERS, Override
 from ..._dispatch.promotion import Array
-from ..._dispatch.record import AUTOGRAD_KEYS, COO_KEYS, SPARSE_KEYS, Function, operator
+from ..._dispatch.record import (
+    AUTOGRAD_KEYS,
+    COMPRESSED_KEYS,
+    COO_KEYS,
+    SPARSE_KEYS,
+    Function,
+    operator,
+)
 from ..._layouts.elements import broadcast, broadcast_shapes
-from ..._layouts.parts import CSR, Parts, Unsupported
+from ..._layouts.parts import BLOCKED, CSR, Parts, Unsupported
 from ..._layouts.tensors import put_together, take_apart
 from ..._stock.shims import has_equal_arrays
 from ..._torch.arrays import new_compressed
@@ -67,6 +74,21 @@ def _shallow_copy_test(stock: Stock) -> Function:
     return test
 
 
+def _resize(stock: Stock) -> Function:
+    """Keep a tensor with blocks from stock's kernel, which leaves one value for each block."""
+
+    @hide_from_compiler
+    def resize_(a: torch.Tensor, size: list[int], **options: Any) -> Any:
+        if a.layout in BLOCKED and a.shape == tuple(size):
+            return a
+        if a.layout in BLOCKED and a.values().numel():
+            raise RuntimeError(f"a {a.layout} tensor with entries cannot be resized; use F.pad")
+        return stock(a, size, **options)
+
+    return resize_
+
+
+OTHERS += [Override("aten::resize_", key, _resize) for key in COMPRESSED_KEYS]
 OTHERS += [
     Override(SHALLOW_COPY_TEST, key, _shallow_copy_test)
     for key in (*AUTOGRAD_KEYS, *SPARSE_KEYS)

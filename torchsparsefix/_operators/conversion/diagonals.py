@@ -11,6 +11,7 @@ from ..._layouts.parts import BLOCKED, BY_COLUMNS, COO, Parts, from_coordinates
 from ..._primitives.pattern import COALESCED, Pattern
 from ..indexing.entries import result_of, wrapped
 from ..indexing.slicing import diagonal as diagonal_of
+from ..reductions.segments import refuse_huge_gradient
 
 
 @operator("eye", aten=["eye", "eye.m"], creates=True, title="`eye` with a sparse `layout`")
@@ -31,9 +32,18 @@ def eye(n: int, m: int | None = None, *, layout: torch.layout = COO, **options: 
     return Parts(layout, shape, Pattern(pointers, steps, grid, COALESCED, True), values)
 
 
-@operator("diag_embed", aten=["diag_embed"], mode=["diag_embed"], title="`diag_embed`")
+@operator(
+    "diag_embed",
+    aten=["diag_embed"],
+    mode=["diag_embed"],
+    advice=refuse_huge_gradient,
+    title="`diag_embed`",
+)
 def diag_embed(input: Parts, offset: int = 0, dim1: int = -2, dim2: int = -1) -> Parts:
-    """Lay the last dimension along a diagonal of two new ones."""
+    """Lay the last dimension along a diagonal of two new ones.
+
+    The result is COO, since a compressed batch would need a row pointer for each input element.
+    """
     if not input.shape:
         raise IndexError("diag_embed needs a tensor with at least one dimension")
     dim1, dim2 = (wrapped(dim, input.dim() + 1) for dim in (dim1, dim2))
@@ -45,7 +55,7 @@ def diag_embed(input: Parts, offset: int = 0, dim1: int = -2, dim2: int = -1) ->
         coords.insert(dim, along + shift)
         shape.insert(dim, length + abs(offset))
     embedded = from_coordinates(torch.stack(coords), a.values, tuple(shape))
-    return result_of(embedded, [input], input.format)
+    return result_of(embedded, [input], None)
 
 
 @operator("diag", mode=["diag"], title="`diag` of a vector")

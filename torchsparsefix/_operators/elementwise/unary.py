@@ -130,7 +130,7 @@ def _power(input: Array, exponent: Any, *, masks: bool = False) -> Array:
 
 for _name in ("asin", "asinh", "atan", "atanh"):
     unary(_name, is_in_stock=True, aliases=[f"arc{_name[1:]}"])
-for _name in ("expm1", "log1p", "sgn", "sin", "sinh", "sqrt", "tan"):
+for _name in ("expm1", "log1p", "sgn", "sin", "sinh", "sqrt", "tan", "deg2rad", "rad2deg"):
     unary(_name, is_in_stock=True)
 for _name in ("isinf", "isnan"):
     unary(_name, is_in_stock=True, out=[])
@@ -154,7 +154,7 @@ unary(
     out=["neg.out"],
     refuses="bool",
 )
-for _name in ("deg2rad", "rad2deg", "square", "selu", "celu", "relu6"):
+for _name in ("square", "selu", "celu", "relu6"):
     unary(_name, ())
 
 for _name in ("leaky_relu", "gelu", "silu", "elu", "mish", "hardswish", "softshrink", "hardshrink"):
