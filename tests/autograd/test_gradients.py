@@ -75,6 +75,7 @@ BINARY = {
 }
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("left", [*FORMS, None], ids=str)
 @pytest.mark.parametrize("name", BINARY)
 def test_binary_operator(name, left, device):
@@ -93,6 +94,7 @@ def test_binary_operator(name, left, device):
         pytest.skip("this form cannot hold a matrix")
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("dtype", [torch.float64, torch.complex128], ids=str)
 @pytest.mark.parametrize("form", FORMS, ids=str)
 def test_unary_operator_and_sddmm(form, dtype, device):
@@ -111,6 +113,7 @@ def test_unary_operator_and_sddmm(form, dtype, device):
             check_derivatives(lambda x, y, a=a: torch.ops.sparsefix.sddmm(a, x, y), x, y)
 
 
+@pytest.mark.sampled(10)
 @pytest.mark.parametrize("reduce", ["sum", "mean", "amax", "amin"])
 @pytest.mark.parametrize("form", MATRIX_FORMS, ids=str)
 def test_reduction(form, reduce, device):
@@ -120,6 +123,7 @@ def test_reduction(form, reduce, device):
         check_derivatives(lambda a, x: torch.sparse.mm(a, x, reduce), a, x)
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.parametrize("source", PLAIN_FORMS, ids=str)
 def test_conversion(source, device):
     rng = seeded(source)
@@ -165,6 +169,7 @@ def leaves(rng, first, second, device):
     return a, b, ours, [tensor.requires_grad_() for tensor in (a.dense, b.dense, x)]
 
 
+@pytest.mark.sampled(8)
 @pytest.mark.parametrize("name", MODE_CALLS)
 def test_leaf_accumulates_a_gradient_with_its_layout_and_pattern(name, device):
     rng, call = seeded(name), MODE_CALLS[name]

@@ -48,6 +48,7 @@ def samples(device):
 
 
 # `_check` and `_copy` return what they find in the data, so they have no fakes.
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize("name", [name for name in SCHEMAS if name not in ("_check", "_copy")])
 def test_primitive_passes_opcheck(name, device):
     for arguments in samples(device)[name]:

@@ -17,6 +17,7 @@ from .devices import CUDA_LIBRARY
 from .emulation import KERNEL_FILES, ROOT
 
 
+@pytest.mark.sampled(2)
 @pytest.mark.skipif(shutil.which("nvcc") is None, reason="nvcc is not on PATH")
 @pytest.mark.parametrize("source", KERNEL_FILES, ids=lambda path: path.name)
 def test_nvcc_compiles_without_a_warning(source, tmp_path):

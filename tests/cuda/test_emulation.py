@@ -40,18 +40,25 @@ def objects(tmp_path_factory):
     return emulation.compile_all(tmp_path_factory.mktemp("objects"))
 
 
-@pytest.mark.parametrize(
-    "chosen", [f"not ({SLOW})", pytest.param(SLOW, marks=pytest.mark.sweep)], ids=["quick", "slow"]
-)
-def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path, chosen):
+def _assert_passes(objects, folder, kernel_tests, left_out, *options):
     result = emulation.run_tests(
-        emulation.link(objects, tmp_path),
-        *("tests/kernels", *KERNEL_TESTS, "tests/cuda/test_gpu.py"),
+        emulation.link(objects, folder),
+        *(*kernel_tests, *KERNEL_TESTS, "tests/cuda/test_gpu.py"),
         *("tests/cuda/synchronisations.py", "tests/cuda/test_whole_calls.py"),
-        *("-k", f"({chosen}) and not ({' or '.join(LEFT_OUT)})", "--tb=short"),
+        *("-k", f"not ({' or '.join(left_out)})", "--tb=short", *options),
         **CAPTURED,
     )
     assert result.returncode == 0, result.stdout[-8000:]
+
+
+def test_the_kernels_pass_a_sample_of_the_tests_of_the_primitives(objects, tmp_path):
+    files = [f"tests/kernels/test_{name}.py" for name in ("values", "by_hand", "bad_input")]
+    _assert_passes(objects, tmp_path, files, (*LEFT_OUT, SLOW), "-m", "not sweep")
+
+
+@pytest.mark.sweep
+def test_the_kernels_pass_the_tests_of_the_primitives(objects, tmp_path):
+    _assert_passes(objects, tmp_path, ["tests/kernels"], LEFT_OUT)
 
 
 # The file to change, its right and wrong text, the file to rebuild, the test, and what it must say.

@@ -64,6 +64,7 @@ def agree(device, name, *args, known=()):
     assert_same(actual, expected(f"_{name}", args), name)
 
 
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("width", [1, 3, 16, 36])
 def test_spmm_splits_long_rows(device, dtype, width):
@@ -72,6 +73,7 @@ def test_spmm_splits_long_rows(device, dtype, width):
     agree(device, "spmm", *pattern, values, numbers(dtype, 800, width), False)
 
 
+@pytest.mark.sampled(26)
 @pytest.mark.parametrize("width", [1, 2, 4, 5, 8, 16, 17, 32, 33, 64, 128, 132, 260])
 @pytest.mark.parametrize("length", [1, 8, 20, 40, 150])
 def test_spmm_is_right_for_every_shape_of_lane_group(device, width, length):
@@ -145,6 +147,7 @@ VIEWS = {
 }
 
 
+@pytest.mark.sampled(16)
 @pytest.mark.parametrize("dtype", [torch.bool, torch.bfloat16, torch.float32], ids=str)
 @pytest.mark.parametrize("view", VIEWS)
 @pytest.mark.parametrize("rows", [30, 200], ids=["most-rows-read", "few-rows-read"])

@@ -153,6 +153,7 @@ def test_an_activation_is_freed_after_other_calls_with_a_constant(call, layout):
     assert memory.expired() and out.grad_fn is not None
 
 
+@pytest.mark.sampled(15)
 @over("multiply", STOCK_PRODUCTS)
 @over("layout", [COO, CSR, CSC])
 @over("learnt", ["matrix", "features", "both"])

@@ -134,6 +134,7 @@ def _follows_its_source(convert, layout, storage):
     return follows
 
 
+@pytest.mark.sampled(15)
 @over("storage", STORAGES)
 @over("source", [COO, CSR, CSC])
 @over("target", [COO, CSR, CSC])

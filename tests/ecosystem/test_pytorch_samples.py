@@ -18,6 +18,7 @@ def worker():
         yield pool
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("source", SOURCES)
 def test_samples(worker, source):
     stock, patched, failures = worker.submit(compare, source).result()

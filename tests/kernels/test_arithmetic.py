@@ -171,6 +171,7 @@ SUMMING = [
 ]
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize("name", SUMMING)
 def test_inexact_results_repeat_bit_for_bit_at_any_thread_count(name):
     for label, arguments in SAMPLES[name](torch.float32, True):

@@ -16,6 +16,7 @@ def found(arguments):
     return [reference._check(*arguments[slot : slot + 3]) for slot in pattern_slots(arguments)]
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize("large", [False, True], ids=["small", "large"])
 @pytest.mark.parametrize("name", WITH_FACTS)
 def test_facts_never_change_a_result(name, large, device):

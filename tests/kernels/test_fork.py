@@ -103,11 +103,13 @@ def run(program, before=""):
     assert result.returncode == 0, result.stderr
 
 
+@pytest.mark.sampled(1)
 @pytest.mark.parametrize("claim", PROGRAMS)
 def test_after_a_fork(claim):
     run(PROGRAMS[claim])
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not shutil.which("cc"), reason="needs a C compiler")
 def test_a_child_runs_our_kernels_alone_if_the_pool_cannot_be_released(tmp_path):
     """The first `omp_pause_resource_all` in sight belongs to another runtime, and does nothing."""

@@ -209,6 +209,7 @@ def test_tiled_products_have_first_and_second_derivatives(block, is_prepared):
     assert gradgradcheck(products, operands, fast_mode=True)
 
 
+@pytest.mark.sampled(4)
 @pytest.mark.parametrize("dtype", REALS)
 @pytest.mark.parametrize("name", ["softmax", "log_softmax"])
 def test_softmax_of_rows_of_every_length(each_set, dtype, name):

@@ -35,6 +35,7 @@ def repeat(kernel, variants, count):
                 kernel(*arguments)
 
 
+@pytest.mark.sampled(3)
 @pytest.mark.parametrize("name", SAMPLES)
 def test_nothing_leaks(name):
     kernel = getattr(torch.ops.sparsefix, name).default

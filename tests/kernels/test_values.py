@@ -32,6 +32,7 @@ def test_small_samples_equal_the_reference(name, dtype, device):
                 assert_same(computed(name, on(device, arguments)), wanted, f"{backend}: {label}")
 
 
+@pytest.mark.sampled(6)
 @pytest.mark.parametrize(("name", "dtype"), LARGE, ids=str)
 def test_large_samples_equal_the_reference_on_one_thread_and_on_several(name, dtype, device):
     sets = instruction_sets(device)
@@ -67,6 +68,7 @@ def lazily_negated(tensor):
     return torch._neg_view(-tensor) if tensor.is_floating_point() else tensor
 
 
+@pytest.mark.sampled(34)
 @pytest.mark.parametrize("view", [spaced, reversed_strides, padded_rows, lazily_negated])
 @pytest.mark.parametrize("name", SAMPLES)
 def test_storage_is_irrelevant(name, view, device):

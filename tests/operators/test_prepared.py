@@ -47,6 +47,7 @@ def _cases(name, device):
             yield getattr(call, "__wrapped__", call), arguments, made, case
 
 
+@pytest.mark.sampled(50)
 @pytest.mark.parametrize("name", [name for name in ROWS if name in NAMES])
 def test_prepared_operand_gives_the_dense_values(name, device):
     unpatch()

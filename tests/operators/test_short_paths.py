@@ -123,6 +123,7 @@ def test_every_short_path_has_calls():
     assert CALLS.keys() == {name for operator in OPERATORS.values() for name in operator.short}
 
 
+@pytest.mark.sampled(14)
 @pytest.mark.parametrize("name", CALLS)
 def test_a_short_path_agrees_with_the_gate(name):
     rng = seeded(name)

@@ -329,6 +329,7 @@ def test_a_mistake_in_the_command_is_named(arguments, message):
         main(["--quick", "--no-peers", *arguments])
 
 
+@pytest.mark.sweep
 @pytest.mark.skipif(not footprint.can_measure("cpu"), reason="needs Linux's peak resident size")
 def test_the_peak_sees_the_float_copies_that_stock_makes_and_ours_does_not():
     found = footprint.growth(list(footprint.WORKLOADS), 20_000, "cpu", threads=1)

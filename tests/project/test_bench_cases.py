@@ -40,6 +40,7 @@ def assert_nobody_is_wrong(case, device):
     return record
 
 
+@pytest.mark.sampled(12)
 @pytest.mark.parametrize(
     "row", rows.OPERATIONS + rows.CLIFFS + rows.JOBS + rows.ON_GRAPHS, ids=lambda row: row.key
 )
@@ -103,6 +104,7 @@ def assert_stock_is_right_or_raises(record):
     assert STOCK in record.seconds or record.excluded[STOCK].startswith("raises"), record.excluded
 
 
+@pytest.mark.sampled(5)
 @pytest.mark.parametrize(
     "row",
     [*rows.ROUTES, *rows.PREPARED, *rows.SMALL_STEPS.values(), rows.HOST],

@@ -35,7 +35,7 @@ CALLS = {
 
 @pytest.mark.parametrize("name", CALLS)
 def test_stock_is_right_wherever_a_row_says_so(name):
-    (function, choices), served = CALLS[name], 0
+    (function, choices), served = CALLS[name], []
     patterns = "sorted", "full", "repeated"
     for form, shape, pattern in itertools.product(FORMS, [(4, 6), (2, 4, 6)], patterns):
         if not form.holds(shape):
@@ -47,13 +47,14 @@ def test_stock_is_right_wherever_a_row_says_so(name):
             except (IndexError, RuntimeError):
                 continue
             if any(row.serves(a.tensor, *given, out=None) for row in rows_of(name)):
-                with torchsparsefix.unpatched():
-                    got = function(a.tensor, *given)
-                assert_equal(got, want)
-                if got.layout is COO and got.is_coalesced():
-                    assert_canonical(got)
-                served += 1
-    assert served >= 3
+                served.append(((a.tensor, *given), want))
+    assert len(served) >= 3
+    with torchsparsefix.unpatched():
+        results = [(function(*arguments), want) for arguments, want in served]
+    for got, want in results:
+        assert_equal(got, want)
+        if got.layout is COO and got.is_coalesced():
+            assert_canonical(got)
 
 
 def test_a_row_with_repeated_columns_is_summed():
