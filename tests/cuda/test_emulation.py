@@ -17,6 +17,8 @@ LEFT_OUT = (
     # These are about the CPU library: its heap, its threads, its fork and what its copy finds.
     *("test_nothing_leaks", "at_any_thread_count", "has_the_same_bits", "test_fork.py"),
     *("test_peak_memory", "test_picked_rows", "a_copy_on_the_cpu"),
+    # These kernels exist on the CPU alone.
+    *("test_one_pass.py", "test_rows.py"),
     # These take minutes on the shim. The large samples are sized for the CPU's threads, and
     # test_paths.py has those that are sized for these kernels.
     *("test_large_samples", "(test_facts_never and large)", "nearly_all_empty"),
