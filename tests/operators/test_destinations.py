@@ -226,3 +226,11 @@ def test_copy_that_pytorch_calls_a_view_leaves_its_base(device):
     swapped = base.transpose(0, 1)
     assert_equal(swapped.add_(swapped), 2 * a.transpose(0, 1))
     assert_equal(base, a)
+
+
+@pytest.mark.parametrize("call", [torch.neg, torch.abs, lambda a, out: torch.div(a, 2, out=out)])
+def test_a_coo_destination_on_numpy_arrays_takes_more_entries(call):
+    indices, values = (torch.from_numpy(x.numpy()) for x in (torch.tensor([[0]]), torch.ones(1)))
+    out, dense = torch.sparse_coo_tensor(indices, values, (3,)), torch.tensor([2.0, -4.0, 6.0])
+    call(dense.to_sparse(), out=out)
+    assert torch.equal(out.to_dense(), call(dense, out=None))

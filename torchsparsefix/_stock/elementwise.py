@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._layouts.parts import COO, CSR, SPARSE, is_inexact
 from .._primitives.backends import is_gpu
-from .._torch.arrays import entry_count
+from .._torch.arrays import coo_indices, coo_values, entry_count
 from .conversion import is_known_canonical
 from .table import serves
 
@@ -21,12 +21,20 @@ _REAL = (int, float)
 _LARGE = 1 << 17
 
 
+def _has_room(out: Tensor, a: Tensor) -> bool:
+    """Return True if `out` is COO and stock can resize its arrays for `a`. NumPy's cannot grow."""
+    return out.layout is COO and (
+        entry_count(a) <= entry_count(out)
+        or all(x.untyped_storage().resizable() for x in (coo_indices(out), coo_values(out)))
+    )
+
+
 @serves("unary", "Unary functions of COO, and of canonical CSR and CSC")
 def _maps(a: Tensor, *, out: Tensor | None) -> bool:
     if out is None and a.is_cpu and entry_count(a) > _LARGE:
         return False
     if a.layout is COO and out is not a:
-        return out is None or out.layout is COO
+        return out is None or _has_room(out, a)
     return (out is None or out is a) and is_known_canonical(a)
 
 
@@ -47,7 +55,7 @@ def _rounds(a: Tensor, *, out: Tensor | None, decimals: int | None = None) -> bo
 
 @serves("neg", "`neg` from COO into COO")
 def _negates(a: Tensor, *, out: Tensor | None) -> bool:
-    return out is not None and a.layout is COO is out.layout and a.dtype is out.dtype
+    return out is not None and a.layout is COO and a.dtype is out.dtype and _has_room(out, a)
 
 
 @serves("pow", "Real powers of COO that keep its dtype")
@@ -65,7 +73,7 @@ def _divides(a: Any, b: Any, *, rounding_mode: str | None = None, out: Tensor | 
         return False
     if isinstance(b, Tensor) and (b.dim() or b.layout in SPARSE):
         return False
-    if out is not None and out.layout is not COO:
+    if out is not None and out is not a and not _has_room(out, a):
         return False
     if rounding_mode is None and (is_inexact(a.dtype) or a.dtype in (torch.int32, torch.int64)):
         return True
