@@ -24,6 +24,8 @@ def _is_form_open(name, history, reading):
 
     They are a product with an empty matrix, and a second derivative that stock leaves dense.
     """
+    alias = re.compile(rf"\b{re.escape(name)} = (t\d+\.grad)$")
+    name = next((found[1] for line, _ in history if (found := alias.search(line.code))), name)
     if name.endswith(".grad") and not reading.elements.any():
         return True
     born = next(state[name] for _, state in history if name in state)

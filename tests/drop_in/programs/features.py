@@ -36,38 +36,42 @@ class AsInTheMode(torch.autograd.Function):
     @staticmethod
     def backward(ctx, grad):
         t, grad = ctx.saved_tensors[0].detach(), grad.to_dense()
-        return grad.sparse_mask(t.coalesce() if t.is_sparse else t) if is_sparse(t) else grad
+        return grad.sparse_mask(coalesced(t)) if is_sparse(t) else grad
 
 
 def as_in_the_mode(t):
     return AsInTheMode.apply(t) if t.requires_grad else t
 
 
+def coalesced(t):
+    """Whether a COO tensor is coalesced decides if a conversion of it shares its values."""
+    return t.coalesce() if t.is_sparse else t
+
+
 def in_mode(function, *operands):
+    operands = operands if torchsparsefix.is_patched() else map(as_in_the_mode, operands)
     with mode():
-        return function(
-            *(operands if torchsparsefix.is_patched() else map(as_in_the_mode, operands))
-        )
+        return coalesced(function(*operands))
 
 
 def by_ops(name, *operands):
     if torchsparsefix.is_patched():
-        return getattr(torchsparsefix.ops, name)(*operands)
+        return coalesced(getattr(torchsparsefix.ops, name)(*operands))
     on_stock = {
         "spmm": torch.matmul,
         "to_dense": torch.Tensor.to_dense,
         "sddmm": lambda a, x, y: torch.sparse.sampled_addmm(a.detach(), x, y, beta=0),
     }
-    return (on_stock.get(name) or getattr(torch, name))(*map(as_in_the_mode, operands))
+    return coalesced((on_stock.get(name) or getattr(torch, name))(*map(as_in_the_mode, operands)))
 
 
 def densified(way, function, *operands):
     """Return a dense result, which stock can compute from dense operands whatever the call."""
     if not torchsparsefix.is_patched():
         return function(*(t.to_dense() for t in operands)).clone()
-    if way == "prepared":
-        return function(*map(prepared, operands)).to_dense().clone()
-    return in_mode(function, *operands).to_dense().clone()
+    with mode() if "mode" in way else contextlib.nullcontext():
+        result = function(*(map(prepared, operands) if "prepared" in way else operands))
+    return result.to_dense().clone()
 
 
 class MaskedLinear(torch.nn.Module):
@@ -108,6 +112,12 @@ def matrix_of(module):
         return module(torch.eye(module.matrix.shape[1], dtype=module.matrix.dtype))
     width = module.values.shape[1] if isinstance(module, MaskedLinear) else module.in_features
     return module(torch.eye(width, dtype=module.values.dtype)).detach()
+
+
+def forget(module):
+    """Drop the gradients, and spoil the graphs, that belong to a pattern about to be replaced."""
+    module.zero_grad()
+    torch.autograd.graph.increment_version([*module.parameters(), *module.buffers()])
 
 
 def loaded_in_place(module, state):

@@ -8,7 +8,16 @@ from typing import NamedTuple
 import torch
 
 from . import inputs
-from .steps import AFTER_BACKWARD, BACKWARD, BEYOND_STOCK, FUNCTIONS, MODULES, NEW_MODULES, STEPS
+from .steps import (
+    AFTER_BACKWARD,
+    BACKWARD,
+    BEYOND_STOCK,
+    FUNCTIONS,
+    INDEXING,
+    MODULES,
+    NEW_MODULES,
+    STEPS,
+)
 from .world import Line, World, difference
 
 _LARGEST = 2000  # beyond this, float32 rounds too much to compare
@@ -126,6 +135,16 @@ def verified(lines):
     return Program(lines, states)
 
 
+def _ways(step):
+    """List how the calls start that run an expression in the mode or on prepared matrices."""
+    if step not in BEYOND_STOCK:
+        return ["densified('prepared', ", "in_mode("]
+    ways = ["mode", "prepared, in the mode"]
+    if "cat(" not in step.code:  # slices of a prepared matrix are ordinary, and need the mode
+        ways += ["prepared"] * 2
+    return [f"densified({way!r}, " for way in ways]
+
+
 class _Writer:
     def __init__(self, seed):
         self.rng = rng = random.Random(seed)
@@ -189,9 +208,9 @@ class _Writer:
     def _is_alike_in_the_mode(self, step, names):
         """The mode changes a sparse operand's gradient, and the layout of that of its factor.
 
-        Nor does it promise to keep an operand's entries in their order.
+        Nor does it promise to keep an operand's entries in their order, or uncoalesced.
         """
-        if step.code.startswith("{new} = like("):
+        if step.code.startswith("{new} = like(") or step in INDEXING:
             return False
         if "*" in step.code:
             return step in BACKWARD or not any(self.stock.variables[x].requires_grad for x in names)
@@ -201,17 +220,20 @@ class _Writer:
         """Perhaps make an expression a function of its tensors, and hand that to another caller."""
         rng, listed = self.rng, ", ".join(names)
         (new, code), (_, twin) = code.split(" = ", 1), twin.split(" = ", 1)
+
+        def perhaps_checkpointed(*texts):
+            if not any(self.stock.variables[x].requires_grad for x in names) or rng.random() > 0.2:
+                return texts
+            how = f"use_reentrant={rng.random() < 0.3}"
+            return [f"checkpoint(lambda {listed}: {text}, {listed}, {how})" for text in texts]
+
         if step in BEYOND_STOCK or (step in FUNCTIONS and rng.random() < 0.2):
-            ways = ["densified('prepared', ", "densified('mode', "]
-            way = rng.choice(ways if step in BEYOND_STOCK else [ways[0], "in_mode("])
+            way = rng.choice(_ways(step))
+            code, twin = perhaps_checkpointed(code, twin)
             masked = (f"masked({x})" if self._is_learnable_and_sparse(x) else x for x in names)
             code = f"{way}lambda {listed}: {code}, {listed})"
             twin = f"(lambda {listed}: {twin})({', '.join(masked)}).clone()"
-        if any(self.stock.variables[x].requires_grad for x in names) and rng.random() < 0.2:
-            how = f"use_reentrant={rng.random() < 0.3}"
-            code, twin = (
-                f"checkpoint(lambda {listed}: {x}, {listed}, {how})" for x in (code, twin)
-            )
+        code, twin = perhaps_checkpointed(code, twin)
         return f"{new} = {code}", f"{new} = {twin}"
 
     def attempt(self, step):

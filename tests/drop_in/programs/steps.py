@@ -345,7 +345,7 @@ MODULES = [
     let("copy.deepcopy({m})", weight=3),
     let("torch.func.functional_call({m}, {n}.state_dict(), {x})", weight=4),
     *(
-        do(f"{{m}}.zero_grad(); {load}", weight=3)  # a gradient belongs to the old pattern
+        do(f"forget({{m}}); {load}", weight=3)
         for load in (
             "{m}.load_state_dict({n}.state_dict())",
             "{m}.load_state_dict(copy.deepcopy({n}.state_dict()), assign=True)",
