@@ -17,7 +17,7 @@ def pytest_collection_modifyitems(items):
 
 @pytest.fixture(params=DEVICES)
 def device(request):
-    """On a GPU, with our kernels. tests/cuda/test_whole_calls.py has the routes to stock's."""
+    """On a GPU, with our kernels. tests/cuda/test_everyday_calls.py has the routes to stock's."""
     with backends.gpu_route("ours"):
         yield request.param
 

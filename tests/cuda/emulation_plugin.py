@@ -31,7 +31,7 @@ def pytest_configure(config):
 def _our_kernels(request):
     """The default route takes PyTorch's kernels first, which would leave ours untested."""
     is_ours = (
-        request.path.is_relative_to(ROOT / "tests") and request.path.stem != "test_whole_calls"
+        request.path.is_relative_to(ROOT / "tests") and request.path.stem != "test_everyday_calls"
     )
     with backends.gpu_route("ours") if is_ours else contextlib.nullcontext():
         yield

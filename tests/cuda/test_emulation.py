@@ -46,7 +46,7 @@ def _assert_passes(objects, folder, kernel_tests, left_out, *options):
     result = emulation.run_tests(
         emulation.link(objects, folder),
         *(*kernel_tests, *KERNEL_TESTS, "tests/cuda/test_gpu.py"),
-        *("tests/cuda/synchronisations.py", "tests/cuda/test_whole_calls.py"),
+        *("tests/cuda/synchronisations.py", "tests/cuda/test_everyday_calls.py"),
         *("-k", f"not ({' or '.join(left_out)})", "--tb=short", *options),
         **CAPTURED,
     )

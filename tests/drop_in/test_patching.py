@@ -17,7 +17,7 @@ from torchsparsefix._dispatch.overrides import table
 
 from ..support.profiling import primitives_run_by
 from ..support.samples import PLAIN_FORMS, assert_equal, seeded, sparse_sample
-from ..support.settings import without_short_paths
+from ..support.settings import without_fast_paths
 
 
 def run_python(code, **environment):
@@ -45,7 +45,7 @@ def test_plain_spellings_reach_our_kernels_only_while_patched(layout):
         (torch.sparse_coo_tensor([[1, 0]], [1, 2], (2,)).coalesce, "_fast_coalesce", "_coalesce"),
     ]:
         assert whole is None or primitives_run_by(call) == {whole}
-        with without_short_paths():
+        with without_fast_paths():
             assert primitive in primitives_run_by(call)
         with torchsparsefix.unpatched():
             assert not primitives_run_by(call)

@@ -9,7 +9,7 @@ from torch.testing import assert_close
 from torchsparsefix._geometric import products
 from torchsparsefix._primitives.pattern import Pattern
 
-from ..support.settings import threads, without_short_paths
+from ..support.settings import threads, without_fast_paths
 
 SHAPE = 37, 23
 
@@ -52,7 +52,7 @@ def operands(count, heads, span):
 NAMES = "spmm", "transposed", "sddmm", "amax", "amin"
 
 
-@pytest.mark.parametrize("route", [contextlib.nullcontext, without_short_paths])
+@pytest.mark.parametrize("route", [contextlib.nullcontext, without_fast_paths])
 @pytest.mark.parametrize("form", ["coordinates", "compressed"])
 @pytest.mark.parametrize("name", NAMES)
 @pytest.mark.sampled(10)
@@ -80,7 +80,7 @@ def test_complex_products_have_gradients_to_second_order(name):
         assert check(lambda *args: ours(name, p, *args), given, fast_mode=True)
 
 
-@pytest.mark.parametrize("route", [contextlib.nullcontext, without_short_paths])
+@pytest.mark.parametrize("route", [contextlib.nullcontext, without_fast_paths])
 @pytest.mark.parametrize("form", ["coordinates", "compressed"])
 @pytest.mark.parametrize("name", NAMES)
 def test_a_bad_index_is_named(name, form, route):

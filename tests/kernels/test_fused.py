@@ -14,7 +14,7 @@ from torchsparsefix import ops, prepare, sparse_mode
 from torchsparsefix._primitives import backends
 from torchsparsefix.nn import SparseLinear
 
-from ..support.settings import has_cpu_kernels, instruction_sets, threads, without_short_paths
+from ..support.settings import has_cpu_kernels, instruction_sets, threads, without_fast_paths
 
 pytestmark = pytest.mark.skipif(not has_cpu_kernels("cpu"), reason="these kernels are the CPU's")
 
@@ -258,7 +258,7 @@ def test_attention_over_rows_of_every_length(each_set, dtype, width, value_width
         (p.with_values, {"scale": 0.7}),
         (lambda values: p.with_values(allowed), {}),
     ):
-        with without_short_paths():
+        with without_fast_paths():
             exact = attend(mask, [x.double() for x in operands], upstream.double(), **options)
         for pair in zip(attend(mask, operands, upstream, **options), exact, strict=True):
             close(pair[0] / 10, pair[1] / 10)
@@ -268,7 +268,7 @@ def test_attention_drops_what_its_reference_drops():
     p = prepare(ragged(torch.float64, [3, 0, 9, 1] * 5, 20).to_sparse_csr())
     *heads, upstream = torch.randn(4, 3, 20, 4, dtype=torch.float64)
     found = attend(p.with_values, [p.values(), *heads], upstream, dropout_p=0.4)
-    with without_short_paths():
+    with without_fast_paths():
         exact = attend(p.with_values, [p.values(), *heads], upstream, dropout_p=0.4)
     for pair in zip(found, exact, strict=True):
         close(*pair)
@@ -295,7 +295,7 @@ def test_attention_saves_its_operands_alone_and_has_second_derivatives():
 def test_attention_of_many_heads_goes_in_rounds():
     p = prepare(ragged(torch.float32, [250] * 300, 300).to_sparse_csr())
     *heads, upstream = torch.randn(4, 11, 300, 2)
-    with without_short_paths():
+    with without_fast_paths():
         exact = attend(p.with_values, [p.values(), *heads], upstream)
     for pair in zip(attend(p.with_values, [p.values(), *heads], upstream), exact, strict=True):
         close(*pair)
@@ -357,7 +357,7 @@ def test_taken_rows_are_those_of_the_general_path(each_set, index_dtype):
     ):
         arrays = a.crow_indices().to(index_dtype), a.col_indices().to(index_dtype)
         b = torch.sparse_csr_tensor(*arrays, a.values().to(dtype), a.shape)
-        with without_short_paths():
+        with without_fast_paths():
             expected = b[chosen]
         assert torch.equal(expected.to_dense(), dense.to(dtype)[chosen])
         for found in (b[chosen], b.index_select(0, chosen), b.t()[:, chosen].t()):

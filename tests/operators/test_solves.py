@@ -168,7 +168,7 @@ def test_a_singular_matrix_raises_as_a_dense_one_does(name, rows):
 @pytest.fixture(params=["our kernel", "MKL", "SciPy"])
 def triangular_solver(request, monkeypatch):
     if request.param != "our kernel":
-        monkeypatch.setattr(solvers.switches, "are_short_paths_open", False)
+        monkeypatch.setattr(solvers.switches, "are_fast_paths_open", False)
     if request.param == "SciPy":
         monkeypatch.setattr(solvers, "_has_mkl", lambda a: False)
 

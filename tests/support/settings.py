@@ -31,5 +31,5 @@ def has_cpu_kernels(device: str) -> bool:
     return device == "cpu" and "TORCHSPARSEFIX_TEST_EMULATION" not in os.environ
 
 
-def without_short_paths():
-    return unittest.mock.patch.object(backends.switches, "are_short_paths_open", False)
+def without_fast_paths():
+    return unittest.mock.patch.object(backends.switches, "are_fast_paths_open", False)

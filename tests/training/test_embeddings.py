@@ -10,7 +10,7 @@ from torch.testing import assert_close
 import torchsparsefix
 
 from ..support.profiling import primitives_run_by
-from ..support.settings import threads, without_short_paths
+from ..support.settings import threads, without_fast_paths
 
 ROWS = 20
 
@@ -35,7 +35,7 @@ def expected_gradient(ids, starts, upstream, mode, weights, padding, by_frequenc
 
 
 @pytest.mark.sampled(16)
-@pytest.mark.parametrize("route", [contextlib.nullcontext, without_short_paths])
+@pytest.mark.parametrize("route", [contextlib.nullcontext, without_fast_paths])
 @pytest.mark.parametrize("by_frequency", [False, True])
 @pytest.mark.parametrize("padding", [None, 0, 7, ROWS - 1])
 @pytest.mark.parametrize("mode", ["sum", "mean", "weighted"])

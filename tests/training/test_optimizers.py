@@ -13,7 +13,7 @@ import torchsparsefix
 from torchsparsefix import optim
 
 from ..support.profiling import primitives_run_by
-from ..support.settings import threads, without_short_paths
+from ..support.settings import threads, without_fast_paths
 
 ROWS, STEPS = 30, 8
 ADAM = [
@@ -97,7 +97,7 @@ def assert_follows_the_oracle(name, options, weights, gradients):
 
 @pytest.mark.sampled(20)
 @every_option
-@pytest.mark.parametrize("route", [contextlib.nullcontext, without_short_paths])
+@pytest.mark.parametrize("route", [contextlib.nullcontext, without_fast_paths])
 def test_a_sparse_gradient_updates_the_rows_that_it_touches(name, options, route):
     weights = torch.randn(ROWS, 5, dtype=torch.float64)
     with route():

@@ -109,7 +109,7 @@ class Gate:
 
     def enter(self, stock: Function, args: Arguments, options: Options) -> Any:
         """Run the call. `stock` takes the same arguments, and runs what we decline."""
-        is_native_cpu = self.is_cpu and switches.are_short_paths_open
+        is_native_cpu = self.is_cpu and switches.are_fast_paths_open
         if not is_native_cpu and self.is_override and thread.is_in_stock:
             return stock(*args, **options)
         if self.variants and (variant := self.variants.get(formulas.running())):

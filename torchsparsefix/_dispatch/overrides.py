@@ -62,7 +62,7 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
             if (fast_path or not gate.function) and is_ordinary(keys, args):
                 if not gate.function:
                     return boxed(keys, *args, **options)
-                if switches.are_short_paths_open:
+                if switches.are_fast_paths_open:
                     with without_autograd():
                         if (result := gate.try_fast_path(args, options)) is not None:
                             return result
@@ -76,7 +76,7 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
 def _override(operator: Operator, name: str, key: str, **how: Any) -> Override:
     entry = Entry.AUTOGRAD if key in AUTOGRAD_KEYS else Entry.KERNEL
     names = [parameter.name for parameter in parameters(f"aten::{name}")]
-    title, fast_path = name.partition(".")[0].strip("_"), operator.short.get(name)
+    title, fast_path = name.partition(".")[0].strip("_"), operator.fast.get(name)
     gate = Gate(operator, entry, title, names, key=key, fast_path=fast_path, **how)
     return Override(f"aten::{name}", key, functools.partial(_kernel, gate))
 

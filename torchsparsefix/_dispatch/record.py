@@ -38,8 +38,8 @@ class Operator:
     schemas: Sequence[str] = ()
     # Serves `ops` in place of `function`, where that keeps a quirk of stock's.
     direct: Function | None = None
-    # By ATen name: a short path on the CPU, tried before the gate. It returns None to decline.
-    short: Mapping[str, Function] = field(default_factory=dict)
+    # By ATen name: a fast path on the CPU, which the gate tries first. It returns None to decline.
+    fast: Mapping[str, Function] = field(default_factory=dict)
     # By ATen name: the kernels that PyTorch's derivative formula for this operator needs.
     gradient: Mapping[str, Function] = field(default_factory=dict)
 
@@ -68,9 +68,8 @@ class Operator:
     # A second name under which the table of stock's calls lists it, such as "unary".
     family: str = ""
 
-    # For the manual: what it is called there, and the dtypes that it refuses.
+    # What the manual calls it.
     title: str = ""
-    refuses: str = ""
 
 
 OPERATORS: dict[str, Operator] = {}
@@ -82,7 +81,7 @@ def declare(name: str, function: Function | None = None, **fields: Any) -> None:
 
 
 def operator(name: str, **fields: Any) -> Callable[[F], F]:
-    """Declares the decorated function as an operator. The fields are those of `Operator`."""
+    """Declare the decorated function as an operator. The fields are those of `Operator`."""
 
     def register(function: F) -> F:
         declare(name, function, **fields)

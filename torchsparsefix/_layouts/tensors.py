@@ -116,7 +116,7 @@ def new_tensor(parts: Parts) -> Tensor:
     """Build a tensor that takes over the values, on index arrays that no other tensor uses."""
     pattern, values, layout = parts.pattern, parts.values, _NATIVE_LAYOUTS.get(parts.layout)
     is_simple = layout == 0 or (layout and values.dim() == 1 and len(parts.shape) == 2)
-    is_native = switches.are_short_paths_open and type(values) is Tensor and values.is_cpu
+    is_native = switches.are_fast_paths_open and type(values) is Tensor and values.is_cpu
     if not (is_simple and is_native and is_below_autograd()):
         return put_together(with_own_pattern(parts))
     arrays = pattern.pointers, pattern.indices, values

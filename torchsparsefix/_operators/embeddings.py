@@ -46,7 +46,7 @@ def _fast_path(grad: Tensor, ids: Tensor, rows: int, padding: int, scaled: bool)
 @operator(
     "embedding_gradient",
     aten=["embedding_sparse_backward"],
-    short={"embedding_sparse_backward": _fast_path},
+    fast={"embedding_sparse_backward": _fast_path},
     keys=AUTOGRAD_KEYS,
     creates=True,
     title="The gradient of a sparse embedding",
@@ -90,7 +90,7 @@ def _bag_gradient(
     here, and serves a GPU.
     """
     with without_torch_function():
-        is_native = switches.are_short_paths_open and not is_gpu(grad) and grad.dtype in _DTYPES
+        is_native = switches.are_fast_paths_open and not is_gpu(grad) and grad.dtype in _DTYPES
         if not (is_native and grad.numel() and ids.numel()):
             out: Tensor = stock(
                 grad, ids, offsets, bags, bag_sizes, rows, False, mode, weights, padding

@@ -43,12 +43,12 @@ class _Gpu:
 
 
 class switches:
-    # The short paths are native CPU code, so the reference and the GPU's routes go without them.
-    are_short_paths_open = True
+    # The fast paths are native CPU code, so the reference and the GPU's routes go without them.
+    are_fast_paths_open = True
 
 
 def _update_switches() -> None:
-    switches.are_short_paths_open = not (_forced_reference or emulation.is_on)
+    switches.are_fast_paths_open = not (_forced_reference or emulation.is_on)
 
 
 _forced_reference: list[Library] = []

@@ -29,7 +29,7 @@ def serves(tensor: Tensor, *, in_graph: bool = True) -> bool:
     return (
         tensor.is_cpu
         and tensor.dtype in _DTYPES
-        and switches.are_short_paths_open
+        and switches.are_fast_paths_open
         and not (is_in_forward_mode() or is_tracing() or torch.compiler.is_dynamo_compiling())
         and (not is_symbolic() or (in_graph and _is_compiling()))
     )

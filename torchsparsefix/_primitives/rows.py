@@ -91,7 +91,7 @@ def serves(p: Pattern) -> bool:
     return (
         len(p.shape) == 2
         and p.indices.is_cpu
-        and switches.are_short_paths_open
+        and switches.are_fast_paths_open
         and (
             is_below_autograd()
             or not (torch.compiler.is_dynamo_compiling() or is_in_forward_mode() or is_tracing())

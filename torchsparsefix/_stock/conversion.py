@@ -19,7 +19,7 @@ def is_known_canonical(a: Tensor) -> bool:
 
     The CPU reads the indices. A GPU would have to wait for that, so it takes the flag's word.
     """
-    if a.is_cpu and switches.are_short_paths_open:
+    if a.is_cpu and switches.are_fast_paths_open:
         return fast_paths.is_canonical(a)  # type: ignore[no-any-return]
     return a.layout is COO and is_gpu(a) and a.is_coalesced() and not lacks_cpu_library(a)
 

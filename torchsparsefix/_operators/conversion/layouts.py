@@ -56,7 +56,7 @@ def _dense_for_gradient(input: Array, *args: Any) -> Tensor:
 @operator(
     "to_dense",
     aten=["_to_dense"],
-    short={"_to_dense": lambda a, dtype=None, *_, **__: None if dtype else fast_paths.to_dense(a)},
+    fast={"_to_dense": lambda a, dtype=None, *_, **__: None if dtype else fast_paths.to_dense(a)},
     keys=_ALL_KEYS,
     mode=["to_dense"],
     schemas=["to_dense(Tensor a)"],
@@ -101,7 +101,7 @@ def _is_known_canonical(a: Parts) -> bool:
 @operator(
     "coalesce",
     aten=["coalesce"],
-    short={"coalesce": fast_paths.coalesce},
+    fast={"coalesce": fast_paths.coalesce},
     keys=_ALL_KEYS,
     schemas=["coalesce(Tensor a)"],
     direct=_new_canonical,
@@ -216,7 +216,7 @@ def _declare_conversion(
         name,
         function,
         aten=[aten],
-        short=_FAST_PATHS,
+        fast=_FAST_PATHS,
         keys=_ALL_KEYS,
         recorded=_recorded_conversion,
         creates=True,

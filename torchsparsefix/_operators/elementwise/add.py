@@ -217,7 +217,7 @@ def _fast_paths(name: str, sign: int) -> dict[str, Function]:
     aten=["add.Tensor"],
     in_place=["add_.Tensor"],
     out=["add.out"],
-    short=_fast_paths("add", 1),
+    fast=_fast_paths("add", 1),
     mode=["add", "__add__", "__radd__"],
     schemas=[
         "add(Tensor a, Tensor b, *, Scalar alpha=1)",
@@ -242,12 +242,11 @@ def _sub_into(out: Destination, a: Operand, b: Operand, *, alpha: Number = 1, **
     aten=["sub.Tensor"],
     in_place=["sub_.Tensor"],
     out=["sub.out"],
-    short=_fast_paths("sub", -1),
+    fast=_fast_paths("sub", -1),
     mode=["sub", "subtract", "__sub__"],
     promotion=promoted,
     into=_sub_into,
     title="`sub`, `-`",
-    refuses="bool",
 )
 def sub(input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype) -> Array:
     return add(input, other, alpha=_negated(input, other, alpha), dtype=dtype)
@@ -259,7 +258,6 @@ def sub(input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype
     mode=["rsub", "__rsub__"],
     promotion=promoted,
     title="`rsub`",
-    refuses="bool",
 )
 def rsub(input: Operand, other: Operand, *, alpha: Number = 1, dtype: torch.dtype) -> Array:
     return sub(other, input, alpha=alpha, dtype=dtype)

@@ -60,7 +60,7 @@ def _fast_path(a: Any, b: Any) -> Any:
     in_place=["div_.Tensor", "div_.Tensor_mode"],
     out=["div.out", "div.out_mode"],
     mode=["div", "divide", "__truediv__"],
-    short={"div.Tensor": _fast_path},
+    fast={"div.Tensor": _fast_path},
     into=_divide_into,
     advice=formulas.note_dense_factor,
     title="`div`, `/`",
@@ -112,7 +112,6 @@ def _like(operand: Operand) -> Any:
     mode=["floor_divide", "__floordiv__"],
     into=functools.partial(_divide_into, rounding_mode="floor"),
     title="`floor_divide`, `//`",
-    refuses="bool, complex",
 )
 def floor_divide(input: Operand, other: Operand) -> Array:
     return div(input, other, rounding_mode="floor")
@@ -124,7 +123,7 @@ def _extremum(name: str) -> None:
     def choose(input: Array, other: Array) -> Array:
         return pointwise(name, getattr(torch, name), input, other)
 
-    declare(name, choose, aten=[name], mode=[name], title=f"`{name}`", refuses="complex")
+    declare(name, choose, aten=[name], mode=[name], title=f"`{name}`")
 
 
 _extremum("maximum")
@@ -138,7 +137,6 @@ _extremum("minimum")
     mode=["addcmul"],
     advice=formulas.note_dense_factor,
     title="`addcmul`",
-    refuses="bool",
 )
 def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: Number = 1) -> Array:
     is_scaled = isinstance(tensor1, Parts) or isinstance(tensor2, Parts)
@@ -153,7 +151,6 @@ def addcmul(input: Array, tensor1: Array, tensor2: Array, *, value: Number = 1) 
     in_place=["lerp_.Scalar", "lerp_.Tensor"],
     mode=["lerp"],
     title="`lerp`",
-    refuses="bool, integers",
 )
 def lerp(input: Array, end: Array, weight: Operand) -> Array:
     return pointwise("lerp", torch.lerp, input, end, weight, inert=(2,))
@@ -165,7 +162,6 @@ def lerp(input: Array, end: Array, weight: Operand) -> Array:
     mode=["xlogy"],
     advice=formulas.note_dense_factor,
     title="`xlogy`",
-    refuses="complex",
 )
 def xlogy(input: Operand, other: Operand) -> Array:
     """Serve `F.kl_div`, which takes this function of its target and itself."""
@@ -189,7 +185,7 @@ def masked_fill(input: Array, mask: Array, value: Operand) -> Array:
     return pointwise("masked_fill", torch.masked_fill, input, mask, as_dense(value), inert=(1,))
 
 
-@operator("normalize", mode=["normalize"], title="`F.normalize`", refuses="bool, integers")
+@operator("normalize", mode=["normalize"], title="`F.normalize`")
 def normalize(input: Parts, p: float = 2.0, dim: Any = 1, eps: float = 1e-12) -> Array:
     """Divide by the norms along `dim`, none of which counts as less than `eps`."""
     sizes = input.pattern.shape

@@ -51,7 +51,6 @@ def _comparison(name: str, symbol: str, *aliases: str) -> None:
         mode=[name, f"__{name}__", *aliases],
         in_formulas=variants,
         title=f"`{name}`, `{symbol}`",
-        refuses="" if name in ("eq", "ne") else "complex",
     )
 
 
@@ -83,7 +82,6 @@ for _word, _symbol in (("and", "&"), ("or", "\\|"), ("xor", "^")):
         [".Tensor", ".Scalar"],
         mode=[f"bitwise_{_word}", f"__{_word}__"],
         title=f"`bitwise_{_word}`, `{_symbol}`",
-        refuses="floats, complex",
     )
 
 

@@ -39,7 +39,7 @@ def _scaled_where_kept(grad: Array, mask: Array, scale: float) -> Array:
     return mul(mul(grad, mask, dtype=grad.dtype), scale, dtype=grad.dtype)
 
 
-@operator("dropout", mode=["dropout"], title="`F.dropout`", refuses="bool, integers, complex")
+@operator("dropout", mode=["dropout"], title="`F.dropout`")
 def dropout(input: Parts, p: float = 0.5, training: bool = True, train: bool = True) -> Parts:
     """Zero each stored element with probability `p`. `torch.dropout` calls `training` `train`."""
     if p == 0 or (0 < p <= 1 and not (training and train)):

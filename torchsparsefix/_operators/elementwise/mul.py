@@ -109,7 +109,7 @@ def _fast_path(a: Any, b: Any) -> Any:
     aten=["mul.Tensor", "mul.Scalar"],
     in_place=["mul_.Tensor", "mul_.Scalar"],
     out=["mul.out"],
-    short=dict.fromkeys(["mul.Tensor", "mul.Scalar"], _fast_path),
+    fast=dict.fromkeys(["mul.Tensor", "mul.Scalar"], _fast_path),
     mode=["mul", "multiply", "__mul__", "__rmul__"],
     schemas=["mul(Tensor a, Tensor b)", "mul.Scalar(Tensor a, Scalar b)"],
     direct=_canonical_product,

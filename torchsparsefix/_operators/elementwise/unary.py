@@ -135,13 +135,13 @@ for _name in ("expm1", "log1p", "sgn", "sin", "sinh", "sqrt", "tan", "deg2rad", 
 for _name in ("isinf", "isnan"):
     unary(_name, is_in_stock=True, out=[])
 for _name in ("ceil", "erf", "erfinv", "floor", "frac", "sign", "trunc"):
-    unary(_name, is_in_stock=True, refuses="complex")
+    unary(_name, is_in_stock=True)
 for _name in ("signbit", "isposinf", "isneginf"):
-    unary(_name, is_in_stock=True, refuses="complex")
+    unary(_name, is_in_stock=True)
 unary("abs", is_in_stock=True, aliases=["absolute", "__abs__"])
 unary("tanh", is_in_stock=True, backward="tanh_backward")
-unary("relu", is_in_stock=True, backward="threshold_backward", refuses="bool, complex")
-unary("round", ("", ".decimals"), out=["round.out"], refuses="complex")
+unary("relu", is_in_stock=True, backward="threshold_backward")
+unary("round", ("", ".decimals"), out=["round.out"])
 unary("nan_to_num", out=["nan_to_num.out"])
 unary("angle", out=["angle.out"])
 
@@ -152,17 +152,16 @@ unary(
     aliases=["negative", "__neg__"],
     function=lambda input: input.with_values(input.values.neg().contiguous()),
     out=["neg.out"],
-    refuses="bool",
 )
 for _name in ("square", "selu", "celu", "relu6"):
     unary(_name, ())
 
 for _name in ("leaky_relu", "gelu", "silu", "elu", "mish", "hardswish", "softshrink", "hardshrink"):
-    unary(_name, backward=f"{_name}_backward", refuses="bool, integers, complex")
-unary("hardtanh", may_move=True, backward="hardtanh_backward", refuses="bool, complex")
-unary("clamp", ("", ".Tensor"), may_move=True, aliases=["clip"], refuses="complex")
-unary("clamp_min", ("", ".Tensor"), may_move=True, refuses="complex")
-unary("clamp_max", ("", ".Tensor"), may_move=True, refuses="complex")
+    unary(_name, backward=f"{_name}_backward")
+unary("hardtanh", may_move=True, backward="hardtanh_backward")
+unary("clamp", ("", ".Tensor"), may_move=True, aliases=["clip"])
+unary("clamp_min", ("", ".Tensor"), may_move=True)
+unary("clamp_max", ("", ".Tensor"), may_move=True)
 
 declare(
     "pow",

@@ -77,7 +77,6 @@ def _top_columns(a: Parts, k: int, largest: bool) -> Tensor:
     mode=["topk"],
     advice=refuse_huge_gradient,
     title="`topk`",
-    refuses="bool, complex",
 )
 def topk(input: Parts, k: int, dim: int = -1, largest: bool = True, sorted: bool = True) -> Any:
     """Find the best elements, unstored zeros included. Equal ones come in their order in `dim`."""

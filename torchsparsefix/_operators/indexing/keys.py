@@ -160,7 +160,7 @@ def _take_rows(a: Tensor, indices: Sequence[Tensor | None]) -> Tensor | None:
 @operator(
     "index",
     aten=["index.Tensor"],
-    short={"index.Tensor": _take_rows},
+    fast={"index.Tensor": _take_rows},
     gradient={
         "index_put": formulas.only_in(formulas.INDEXING, _index_gradient),
         "_index_put_impl_": _refuse_assignment,
@@ -196,7 +196,7 @@ def index(input: Array, indices: Sequence[Array | None]) -> Array:
 @operator(
     "index_select",
     aten=["index_select"],
-    short={"index_select": fast_paths.take},
+    fast={"index_select": fast_paths.take},
     mode=["index_select"],
     title="`index_select`",
 )

@@ -102,7 +102,7 @@ def without_dim(a: Parts, dim: int, operand: Parts) -> Parts:
     aten=["select.int"],
     mode=["select"],
     gradient={"select_backward": _select_gradient},
-    short={"select.int": fast_paths.line},
+    fast={"select.int": fast_paths.line},
     view=always,
     title="`a[i]`, `select`",
 )

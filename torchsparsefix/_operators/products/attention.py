@@ -55,7 +55,7 @@ def _lines_as_rows(a: Parts, dim: int) -> Pattern | None:
 def _declare_softmax(name: str) -> None:
     function, is_log = getattr(torch, name), name == "log_softmax"
 
-    def short_path(a: Tensor, dim: int, to_float: bool) -> Tensor | None:
+    def fast_path(a: Tensor, dim: int, to_float: bool) -> Tensor | None:
         return None if to_float else fast_paths.softmax(a, dim, is_log)  # type: ignore[no-any-return]
 
     def softmax(input: Parts, dim: int, dtype: torch.dtype | bool | None = None) -> Parts:
@@ -82,10 +82,9 @@ def _declare_softmax(name: str) -> None:
         softmax,
         aten=[f"_sparse_{name}"],
         keys=AUTOGRAD_KEYS + SPARSE_KEYS,
-        short={f"_sparse_{name}": short_path},
+        fast={f"_sparse_{name}": fast_path},
         sparse_mode=[name],
         title=f"`torch.sparse.{name}`",
-        refuses="bool, integers, complex",
     )
 
 
@@ -146,7 +145,7 @@ def _coo_mask(input: Parts, mask: Parts) -> Parts:
     aten=["sparse_mask"],
     keys=AUTOGRAD_KEYS + COMPRESSED_KEYS,
     mode=["sparse_mask"],
-    short={"sparse_mask": fast_paths.mask},
+    fast={"sparse_mask": fast_paths.mask},
     title="`sparse_mask`",
 )
 def sparse_mask(input: Array, mask: Array) -> Parts:

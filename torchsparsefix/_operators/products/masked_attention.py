@@ -144,7 +144,6 @@ def _warn_if_all_hidden(bias: Tensor) -> None:
     autocast=always,
     has_masks=True,
     title="`F.scaled_dot_product_attention`, with a sparse mask",
-    refuses="integers, complex",
 )
 def attention(
     query: Array,

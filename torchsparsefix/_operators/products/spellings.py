@@ -49,7 +49,7 @@ def _addmm_into(
     "mm",
     aten=["mm"],
     out=["mm.out"],
-    short={"mm": fast_paths.mm, "mm.out": small.written(fast_paths.mm)},
+    fast={"mm": fast_paths.mm, "mm.out": small.written(fast_paths.mm)},
     mode=["mm", "spmm"],
     into=_mm_into,
     title="`mm`",
@@ -67,7 +67,7 @@ declare("sparse_sparse_matmul", mm, aten=["_sparse_sparse_matmul"], promotion=sh
     "mv",
     aten=["mv"],
     out=["mv.out"],
-    short={"mv": fast_paths.mv},
+    fast={"mv": fast_paths.mv},
     mode=["mv"],
     title="`mv`",
     **_WITH_A_VECTOR,
@@ -81,7 +81,7 @@ def mv(input: Array, vec: Array, *, dtype: torch.dtype) -> Array:
     "bmm",
     aten=["bmm"],
     out=["bmm.out"],
-    short={"bmm": fast_paths.bmm},
+    fast={"bmm": fast_paths.bmm},
     mode=["bmm"],
     title="`bmm`",
     **_BY_STOCKS_FORMULA,
@@ -96,7 +96,7 @@ def bmm(input: Array, mat2: Array, *, dtype: torch.dtype) -> Array:
     aten=["addmm"],
     in_place=["addmm_"],
     out=["addmm.out"],
-    short={"addmm": _ADDMM} | dict.fromkeys(("addmm_", "addmm.out"), small.written(_ADDMM)),
+    fast={"addmm": _ADDMM} | dict.fromkeys(("addmm_", "addmm.out"), small.written(_ADDMM)),
     mode=["addmm"],
     into=_addmm_into,
     title="`addmm`",
@@ -118,7 +118,7 @@ def added_mm(
 @operator(
     "sparse_addmm",
     aten=["_sparse_addmm"],
-    short={"_sparse_addmm": _ADDMM},
+    fast={"_sparse_addmm": _ADDMM},
     title="`torch.sparse.addmm`",
     **_OURS_TO_DIFFERENTIATE,
 )
@@ -140,7 +140,7 @@ def sparse_addmm(
     aten=["addmv"],
     in_place=["addmv_"],
     out=["addmv.out"],
-    short={"addmv": _ADDMV} | dict.fromkeys(("addmv_", "addmv.out"), small.written(_ADDMV)),
+    fast={"addmv": _ADDMV} | dict.fromkeys(("addmv_", "addmv.out"), small.written(_ADDMV)),
     mode=["addmv"],
     title="`addmv`",
     **_WITH_A_VECTOR,
@@ -156,15 +156,11 @@ def _is_lowered_by_stock(a: Array, b: Array, reduce: str | None = None) -> bool:
     return reduce is None and not (a.layout is COO and b.layout is COO)
 
 
-_REDUCED = 'bool and integers for "mean"; complex for "amax" and "amin"'
-
-
 @operator(
     "sparse_mm",
     aten=["_sparse_mm", "_sparse_mm.reduce"],
-    short={"_sparse_mm": fast_paths.mm, "_sparse_mm.reduce": small.reduced_mm},
+    fast={"_sparse_mm": fast_paths.mm, "_sparse_mm.reduce": small.reduced_mm},
     title="`torch.sparse.mm`, with `reduce`",
-    refuses=_REDUCED,
     **_OURS_TO_DIFFERENTIATE | {"autocast": _is_lowered_by_stock},
 )
 def sparse_mm(a: Array, b: Array, reduce: str = "sum", *, dtype: torch.dtype) -> Array:
@@ -176,7 +172,6 @@ def sparse_mm(a: Array, b: Array, reduce: str = "sum", *, dtype: torch.dtype) ->
     "spmm",
     schemas=['spmm(Tensor a, Tensor b, str reduce="sum")'],
     title="`ops.spmm`",
-    refuses=_REDUCED,
     **_PRODUCT | {"autocast": lambda a, b, reduce="sum": reduce == "sum"},
 )
 def spmm(a: Array, b: Array, reduce: str = "sum", *, dtype: torch.dtype) -> Array:

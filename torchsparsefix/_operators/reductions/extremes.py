@@ -72,9 +72,9 @@ def _declare(name: str, kind: str, binary: str) -> None:
         if dim is not None:
             refuse_huge_gradient(a)
 
-    declare(kind, extreme, aten=[kind], mode=[kind], title=f"`{kind}`", refuses="complex")
+    declare(kind, extreme, aten=[kind], mode=[kind], title=f"`{kind}`")
     arg = f"arg{name}"
-    declare(arg, where, aten=[arg], mode=[arg], title=f"`{arg}`", refuses="bool, complex")
+    declare(arg, where, aten=[arg], mode=[arg], title=f"`{arg}`")
     declare(
         name,
         both,
@@ -82,7 +82,6 @@ def _declare(name: str, kind: str, binary: str) -> None:
         mode=[name],
         advice=advice,
         title=f"`{name}`",
-        refuses="complex",
     )
 
 

@@ -72,7 +72,6 @@ def _declare(name: str) -> None:
         mode=[name],
         advice=refuse_huge_gradient,
         title=f"`{name}`",
-        refuses="bool, integers",
     )
 
 

@@ -125,7 +125,7 @@ def _refuse_huge_sum(a: Tensor, dim: Any = None, keepdim: bool = False, **option
 @operator(
     "sum",
     aten=["sum", "sum.dim_IntList"],
-    short={"sum.dim_IntList": _sum_along},
+    fast={"sum.dim_IntList": _sum_along},
     mode=["sum"],
     advice=_refuse_huge_sum,
     in_formulas={
@@ -166,7 +166,6 @@ def sparse_sum(input: Parts, dim: Dims = None, *, dtype: torch.dtype | None = No
     mode=["mean"],
     advice=refuse_huge_gradient,
     title="`mean`",
-    refuses="bool, integers",
 )
 def mean(
     input: Parts, dim: Dims = None, keepdim: bool = False, *, dtype: torch.dtype | None = None
@@ -244,7 +243,6 @@ def _refuse_least_magnitude(a: Tensor, ord: Any = 2, *args: Any, **options: Any)
     mode=["vector_norm"],
     advice=_refuse_least_magnitude,
     title="`torch.linalg.vector_norm`",
-    refuses="bool, integers",
 )
 def vector_norm(
     x: Parts,
@@ -267,7 +265,6 @@ def vector_norm(
     mode=["norm"],
     advice=_refuse_least_magnitude,
     title="`norm`",
-    refuses="bool, integers",
 )
 def norm(
     input: Parts,

@@ -56,7 +56,7 @@ def solve(a: Parts, b: Tensor, system: System, receipt: Tensor) -> Tensor:
         return _by_factors(a, b, system, receipt)
     if not a.count:
         return b.clone() if system.has_unit_diagonal else torch.full_like(b, math.nan)
-    is_native = switches.are_short_paths_open and a.layout is not BSR
+    is_native = switches.are_fast_paths_open and a.layout is not BSR
     if not (is_native or _has_mkl(a)):
         return _by_substitution(a, b, system)
     p = a.pattern

@@ -28,7 +28,6 @@ from .systems import solve
 
 # On a GPU, compressed matrices go straight to the kernels that stock has for them.
 _KEYS = tuple(key for key in SPARSE_KEYS if key != "SparseCsrCUDA")
-_REFUSED = "bool, integers and half precision"
 
 
 def _solution(
@@ -179,12 +178,11 @@ declare(
     "triangular_solve",
     triangular_solve,
     aten=["triangular_solve"],
-    short={"triangular_solve": _fast_triangular_solve},
+    fast={"triangular_solve": _fast_triangular_solve},
     mode=["triangular_solve"],
     advice=_watch_triangular_solve,
     title="`triangular_solve`",
     keys=_KEYS,
-    refuses=_REFUSED,
 )
 OTHERS += [Override("aten::zeros", key, _zeros) for key in COMPRESSED_KEYS]
 declare(
@@ -198,12 +196,11 @@ declare(
     solve_triangular,
     aten=["linalg_solve_triangular"],
     out=["linalg_solve_triangular.out"],
-    short={"linalg_solve_triangular": _fast_solve_triangular},
+    fast={"linalg_solve_triangular": _fast_solve_triangular},
     mode=["solve_triangular"],
     advice=_watch_dense_gradient,
     title="`linalg.solve_triangular`",
     keys=_KEYS,
-    refuses=_REFUSED,
 )
 # `linalg.solve` calls this one for CSR, and the next for any other layout.
 declare(
@@ -213,7 +210,6 @@ declare(
     keys=("AutogradCPU", *_KEYS),
     sparse_mode=["spsolve"],
     title="`torch.sparse.spsolve`",
-    refuses=_REFUSED,
 )
 declare(
     "solve_ex",
@@ -230,5 +226,4 @@ declare(
     functools.partial(general_solve, "linalg.solve", None),
     mode=["solve"],
     title="`linalg.solve`",
-    refuses=_REFUSED,
 )

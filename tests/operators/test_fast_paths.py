@@ -1,4 +1,4 @@
-"""A short path gives the very arrays that its operator gives through the gate."""
+"""A fast path gives the very arrays that its operator gives through the gate."""
 
 from unittest import mock
 
@@ -10,7 +10,7 @@ from torchsparsefix._primitives import fast_paths
 
 from ..support.profiling import primitives_run_by
 from ..support.samples import COO, CSC, CSR, Form, arrays, dense_sample, seeded, sparse_sample
-from ..support.settings import without_short_paths
+from ..support.settings import without_fast_paths
 
 DTYPES = [torch.float32, torch.float64, torch.bfloat16, torch.int64, torch.bool, torch.complex64]
 FORMS = [Form(COO), Form(COO), Form(CSR), Form(CSR), Form(CSC), Form(COO, (), 1)]
@@ -116,16 +116,16 @@ def through_the_gate(name):
     """The switch would also swap softmax's kernel for its reference, which rounds otherwise."""
     if "softmax" in name:
         return mock.patch.object(fast_paths, "softmax", lambda *args: None)
-    return without_short_paths()
+    return without_fast_paths()
 
 
-def test_every_short_path_has_calls():
-    assert CALLS.keys() == {name for operator in OPERATORS.values() for name in operator.short}
+def test_every_fast_path_has_calls():
+    assert CALLS.keys() == {name for operator in OPERATORS.values() for name in operator.fast}
 
 
 @pytest.mark.sampled(14)
 @pytest.mark.parametrize("name", CALLS)
-def test_a_short_path_agrees_with_the_gate(name):
+def test_a_fast_path_agrees_with_the_gate(name):
     rng = seeded(name)
     for call in CALLS[name]:
         for _ in range(150):
@@ -138,7 +138,7 @@ def test_a_short_path_agrees_with_the_gate(name):
 
 
 @pytest.mark.parametrize("name", CALLS)
-def test_the_usual_operands_take_the_short_path(name):
+def test_the_usual_operands_take_the_fast_path(name):
     for call in CALLS[name]:
         layout = CSR if name in ONLY_COMPRESSED else COO
         a = torch.eye(6).to_sparse(layout=layout)
