@@ -5,6 +5,7 @@ import functools
 import pytest
 import torch
 
+from torchsparsefix import sparse_mode
 from torchsparsefix._primitives import backends, rows
 from torchsparsefix._primitives.pattern import Pattern
 
@@ -61,6 +62,8 @@ CALLS = {
     "cat below": lambda a: torch.cat([a[:0], a, a[:0], a[:1], a]).to_sparse().coalesce(),
     "cat beside": lambda a: torch.cat([a.to_sparse_csr(), a.to_sparse_csr()[:, 5:]], 1),
     "block_diag": lambda a: torch.block_diag(a, a[:2], a),
+    "kron": sparse_mode()(lambda a: torch.kron(a[:300], torch.ones(2, 3, dtype=a.dtype).triu())),
+    "fill_diagonal_": sparse_mode()(lambda a: a.clone().fill_diagonal_(7)),
     "largest of rows": lambda a: a.topk(3, 1),
     "smallest of columns": lambda a: a.topk(4, 0, largest=False),
     **{

@@ -54,6 +54,11 @@ def find(keys: Tensor, queries: Tensor) -> Tensor:
     return slots.where(found, -1)
 
 
+def concatenated(arrays: Sequence[Tensor]) -> Tensor:
+    """Concatenate values. `torch.cat` would cut an empty vector's gradient out of the graph."""
+    return torch.cat([x[None] for x in arrays], 1)[0]
+
+
 def ranges(starts: Tensor, counts: Tensor) -> tuple[Tensor, Tensor]:
     """List ranges in turn: each number's range ``i``, and ``starts[i]``, ``starts[i] + 1``, ..."""
     owner = torch.repeat_interleave(counts)

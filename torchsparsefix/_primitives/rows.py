@@ -23,6 +23,7 @@ from .._torch.state import (
 from . import calls
 from .backends import switches
 from .facts import UNIQUE
+from .indexing import concatenated
 from .pattern import COALESCED, Pattern
 from .schemas import LIBRARY
 
@@ -180,7 +181,7 @@ def join(
         [p.facts for p in patterns],
     )
     shape = sum(shapes[::2]) if down else shapes[0], sum(shapes[1::2]) if across else shapes[1]
-    return _entries(found, patterns[0], shape, None if are_moved else torch.cat(list(values)))
+    return _entries(found, patterns[0], shape, None if are_moved else concatenated(values))
 
 
 def align(

@@ -94,3 +94,11 @@ def test_a_piece_of_a_gradient_can_be_written_to():
     for _ in range(2):
         torch.cat([a, b]).to_dense().sum().backward()
     assert_close(b.grad.mul_(3).to_dense(), 6 * torch.eye(2))
+
+
+@pytest.mark.parametrize("join", [torch.cat, torch.stack])
+def test_an_empty_piece_keeps_its_gradient_in_the_graph(join):
+    empty = torch.zeros(4, 4).to_sparse().requires_grad_()
+    with sparse_mode():
+        joined = join([empty, torch.eye(4).to_sparse()], 1).to_dense()
+    assert torch.autograd.grad(joined.square().sum(), empty, create_graph=True)[0].requires_grad

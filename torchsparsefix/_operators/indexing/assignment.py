@@ -8,7 +8,6 @@ from torch import Tensor
 from ..._dispatch.destinations import Destination
 from ..._dispatch.promotion import Array, Number
 from ..._dispatch.record import OPERATORS, operator
-from ..._layouts.convert import convert
 from ..._layouts.elements import elements
 from ..._layouts.merge import union
 from ..._layouts.parts import Parts, Unsupported, from_coordinates
@@ -86,6 +85,14 @@ def index_add(input: Array, dim: int, index: Tensor, source: Array, *, alpha: Nu
     return result_of(total, [input, source], input.format)
 
 
+def _without_diagonal(a: Parts, period: int) -> Tensor:
+    """Return the values with zeros on the diagonal, which starts again every `period` rows."""
+    flat = listed(a, a.dim() - 1)
+    row, *others = flat.pattern.indices
+    is_diagonal = (torch.stack(others) == row % period).all(0)
+    return flat.values.masked_fill(is_diagonal, 0).view(a.values.shape)
+
+
 @operator("fill_diagonal_", mode=["fill_diagonal_"], title="`fill_diagonal_`, in the mode")
 def fill_diagonal_(input: Parts, fill_value: Number, wrap: bool = False) -> Parts:
     """Fill the diagonal. Zero keeps the pattern as it is, and any other number stores all of it."""
@@ -97,17 +104,13 @@ def fill_diagonal_(input: Parts, fill_value: Number, wrap: bool = False) -> Part
         raise RuntimeError("fill_diagonal_ needs a matrix, or more dimensions of one length")
     value = torch.zeros(1, dtype=input.dtype, device="cpu").fill_(fill_value)
     height, width = input.shape[:2]
-    period = width + 1 if wrap and height > width else max(height, 1)  # of the rows
-    a = listed(input, input.dim() - 1)
-    row, *others = a.pattern.indices
-    is_diagonal = (torch.stack(others) == row % period).all(0)
+    period = min(height, width + 1) if wrap else height  # of the rows
     torch.autograd.graph.increment_version(input.source)  # type: ignore[arg-type]
-    cleared = a.values.masked_fill(is_diagonal, 0)
-    if fill_value == 0:
-        return input.with_values(cleared.view(input.values.shape))
-    row = torch.arange(height if period < height else min(height, width), device=a.device)
+    cleared = input.with_values(_without_diagonal(input, max(period, 1)))
+    if fill_value == 0 or 0 in input.shape:
+        return cleared
+    row = torch.arange(height if period < height else min(height, width), device=input.device)
     row = row[row % period < width] if period < height else row
-    coords = torch.stack([row, *[row % period] * len(others)])
-    values = value.to(a.device).expand(len(row))
-    filled = union(a.with_values(cleared), from_coordinates(coords, values, a.shape, COALESCED))
-    return convert(filled, input.format).canonical()
+    coords = torch.stack([row, *[row % period] * (input.dim() - 1)])
+    values = value.to(input.device).expand(len(row))
+    return union(cleared, from_coordinates(coords, values, input.shape, COALESCED))

@@ -9,12 +9,15 @@ import torch
 
 from ..._dispatch.promotion import Array, require_same_device
 from ..._dispatch.record import operator
+from ..._layouts.convert import convert
 from ..._layouts.elements import broadcast, elements, with_dims
-from ..._layouts.parts import CSC, Format, Parts, Shape, from_coordinates
-from ..._primitives import rows
+from ..._layouts.parts import CSC, CSR, Format, Parts, Shape, from_coordinates
+from ..._primitives import calls, rows
 from ..._primitives.facts import VALID
+from ..._primitives.indexing import concatenated, ranges
+from ..._primitives.pattern import COALESCED, Pattern
 from .entries import inserted, listed, replaced, result_of, sparse_dim, wrapped
-from .selection import has_modest_rows
+from .selection import has_modest_rows, has_rows, take
 
 
 def _joined_by_kernel(tensors: Sequence[Array], along: Sequence[int]) -> Parts | None:
@@ -67,7 +70,7 @@ def _placed(pieces: Sequence[Parts], along: Sequence[int]) -> Parts:
             row += size
             size += piece.shape[dim]
         sizes = replaced(sizes, dim, size)
-    return from_coordinates(coords, torch.cat([x.values for x in pieces]), sizes, VALID)
+    return from_coordinates(coords, concatenated([x.values for x in pieces]), sizes, VALID)
 
 
 @operator("cat", aten=["cat"], mode=["cat", "concat"], title="`cat`")
@@ -109,23 +112,45 @@ def stack(tensors: Sequence[Array], dim: int = 0) -> Parts:
     return result_of(a, tensors, like if is_kept else None)
 
 
+def _kron_by_rows(a: Parts, b: Parts) -> Parts:
+    """Multiply two canonical matrices in sorted order, so that the result needs no sort.
+
+    A row of the result is a row of `b`, copied once for each entry in a row of `a`.
+    """
+    a, b = (convert(x, Format(CSR)) for x in (a, b))
+    (height, width), starts = b.shape, a.pattern.pointers
+    assert starts is not None
+    counts = starts.diff().repeat_interleave(height)
+    row, entry = ranges(starts[:-1].repeat_interleave(height), counts)
+    copies = take(b, 0, row % height)
+    p, shape = copies.pattern, (a.shape[0] * height, a.shape[1] * width)
+    assert p.pointers is not None
+    pointers = p.pointers[torch.nn.functional.pad(counts.cumsum(0), (1, 0))]
+    columns = rows.spread(p, a.pattern.indices[entry] * width, 0).add_(p.indices)
+    values = rows.spread(p, calls.gather(a.values, entry), 0) * copies.values
+    return Parts(CSR, shape, Pattern(pointers, columns, shape, COALESCED, True), values)
+
+
 @operator("kron", mode=["kron"], title="`kron`, in the mode")
 def kron(input: Array, other: Array) -> Parts:
     """Multiply every stored element of one tensor by every one of the other."""
     require_same_device(input, other)
     dims, dtype = max(input.dim(), other.dim()), torch.promote_types(input.dtype, other.dtype)
-    a, b = (
-        broadcast(listed(x, x.dim() - 1), with_dims(x.shape, dims)).canonical()
-        for x in (input, other)
-    )
-    shape = tuple(x * y for x, y in zip(a.shape, b.shape, strict=True))
+    shapes = (with_dims(x.shape, dims) for x in (input, other))
+    shape = tuple(x * y for x, y in zip(*shapes, strict=True))
     if math.prod(shape) >= 2**63:
         raise RuntimeError(f"the shape {list(shape)} has too many elements")
-    starts = a.pattern.indices * a.pattern.indices.new_tensor(b.shape)[:, None]
-    coords = (starts[:, :, None] + b.pattern.indices[:, None]).flatten(1)
-    values = (a.values.to(dtype)[:, None] * b.values.to(dtype)).flatten()
+    a, b = (
+        broadcast(listed(x, x.dim() - 1), with_dims(x.shape, dims)).canonical().to(dtype)
+        for x in (input, other)
+    )
+    if has_rows(a) and all(0 < x.shape[0] <= 2 * x.count for x in (a, b)):  # few rows are empty
+        product = _kron_by_rows(a, b)
+    else:
+        starts = a.pattern.indices * a.pattern.indices.new_tensor(b.shape)[:, None]
+        coords = (starts[:, :, None] + b.pattern.indices[:, None]).flatten(1)
+        product = from_coordinates(coords, (a.values[:, None] * b.values).flatten(), shape, VALID)
     like = _format([input, other])
-    product = from_coordinates(coords, values, shape, VALID)
     return result_of(product, [input, other], None if like.dense_dim else like)
 
 
