@@ -8,8 +8,8 @@ from typing import Any
 from examples.gcn import BadInput
 
 from . import rows
+from .cells import threads_in_words, times
 from .results import Results, Timing, speedups
-from .tables import threads_in_words, times
 
 _FASTER, _SLOWER, _INK, _MUTED = "#7fb2dd", "#f0a35e", "#1f2933", "#6b7580"
 _TICKS = 0.01, 0.03, 0.1, 0.3, 0.5, 1, 2, 3, 5, 10, 30, 100, 300, 1000

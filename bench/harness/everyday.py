@@ -8,7 +8,7 @@ from ..cases import everyday as cases
 from ..rivals.peers import SciPy
 from .matrices import Matrix, scattered
 from .results import Timing
-from .rows import Baseline, Row, Target
+from .targets import Baseline, Row, Target
 from .timing import Effort, measure_together
 
 SHARE = 0.95  # of a row's cases should reach its `least`

@@ -2,17 +2,18 @@
 
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from ..cases import embeddings, few, graphs, host, jobs, prepared, scatter, solves, steps, whole
+from ..cases import few, host, jobs, prepared, steps, whole
 from ..cases import operators as cases
 from ..rivals.peers import SciPy
+from .program_rows import GEOMETRIC, SCATTER, SOLVES, TABLES
 from .results import ANY, STOCK
+from .targets import Baseline, Row, Target, make_row
 from .timing import Case
 
 MOST_OVERHEAD_SECONDS = 20e-6
@@ -20,54 +21,6 @@ MOST_HOST_SECONDS = 12e-6
 MOST_IMPORT_SECONDS = 0.3
 MOST_LEARNABLE_BYTES = 2.5e9
 FEW_TARGET = 0.7
-
-
-class Target(NamedTuple):
-    """Geometric means of the speed-up over the row's baseline, and over the best peer or route."""
-
-    baseline: float | None = None
-    best: float | None = None
-
-
-class Baseline(NamedTuple):
-    """In each case, the fastest of the contenders that the regular expression `names` matches."""
-
-    title: str
-    names: str
-
-
-_STOCK = Baseline("stock", STOCK)
-
-
-@dataclass(frozen=True)
-class Row:
-    """A row runs on the devices for which it has a target. No case may be under `least` x stock.
-
-    A processor takes the target of its vendor, if the row has one, in place of that of "cpu".
-    """
-
-    key: str
-    title: str
-    variants: dict[str, Callable[..., Case]]
-    targets: dict[str, Target]
-    least: float
-    baseline: Baseline
-
-    def target(self, setup: dict[str, str]) -> Target:
-        general = self.targets[device := setup["device"]]
-        return self.targets.get(setup.get("vendor", ""), general) if device == "cpu" else general
-
-
-def _row(
-    key: str,
-    title: str,
-    build: Callable[..., Case] | dict[str, Callable[..., Case]],
-    least: float = 0.9,
-    baseline: Baseline = _STOCK,
-    **targets: Target,
-) -> Row:
-    variants = build if isinstance(build, dict) else {"": build}
-    return Row(key, title, variants, targets or {"cpu": Target()}, least, baseline)
 
 
 def _widths(build: Callable[..., Case]) -> dict[str, Callable[..., Case]]:
@@ -101,7 +54,7 @@ def _backward(x: Tensor) -> Tensor:
 
 
 OPERATIONS = [
-    _row(
+    make_row(
         "csr-dense",
         "CSR @ dense",
         _widths(cases.csr_product),
@@ -109,18 +62,20 @@ OPERATIONS = [
         AMD=Target(2.8, 2.0),
         cuda=Target(1.0),
     ),
-    _row(
+    make_row(
         "deterministic",
         "CSR @ dense, deterministic",
         _widths(cases.deterministic_product),
         cuda=Target(),
     ),
-    _row("csr-vector", "CSR @ vector", cases.vector_product, least=0.5, cpu=Target(0.9, 0.9)),
-    _row("coo-dense", "COO @ dense", cases.coo_product, cpu=Target(10, 1.6), cuda=Target(2)),
-    _row("transposed", "CSR.t() @ dense", cases.transposed_product, cpu=Target(5, 1.5)),
-    _row("bfloat16", "bfloat16 CSR @ dense", cases.bfloat16_product, cpu=Target(2.5, 2)),
-    _row("boolean", "Boolean CSR @ dense", cases.boolean_product, cpu=Target(6, 4), cuda=Target(3)),
-    _row(
+    make_row("csr-vector", "CSR @ vector", cases.vector_product, least=0.5, cpu=Target(0.9, 0.9)),
+    make_row("coo-dense", "COO @ dense", cases.coo_product, cpu=Target(10, 1.6), cuda=Target(2)),
+    make_row("transposed", "CSR.t() @ dense", cases.transposed_product, cpu=Target(5, 1.5)),
+    make_row("bfloat16", "bfloat16 CSR @ dense", cases.bfloat16_product, cpu=Target(2.5, 2)),
+    make_row(
+        "boolean", "Boolean CSR @ dense", cases.boolean_product, cpu=Target(6, 4), cuda=Target(3)
+    ),
+    make_row(
         "csr-gradients",
         "Forward and both gradients, CSR",
         partial(cases.gradients, layout="csr"),
@@ -128,39 +83,41 @@ OPERATIONS = [
         AMD=Target(4.5, 3.3),
         cuda=Target(2),
     ),
-    _row(
+    make_row(
         "coo-gradients",
         "Forward and both gradients, COO",
         partial(cases.gradients, layout="coo"),
         cpu=Target(20, 3),
         cuda=Target(2),
     ),
-    _row("csr-add", "CSR + CSR", _elementwise("add", "csr"), cpu=Target(5, 1.6)),
-    _row("csr-mul", "CSR * CSR", _elementwise("mul", "csr"), cpu=Target(5, 1.6), cuda=Target(2)),
-    _row("coo-add", "COO + COO", _elementwise("add", "coo"), cpu=Target(6)),
-    _row("coo-mul", "COO * COO", _elementwise("mul", "coo"), cpu=Target(2.5)),
-    _row(
+    make_row("csr-add", "CSR + CSR", _elementwise("add", "csr"), cpu=Target(5, 1.6)),
+    make_row(
+        "csr-mul", "CSR * CSR", _elementwise("mul", "csr"), cpu=Target(5, 1.6), cuda=Target(2)
+    ),
+    make_row("coo-add", "COO + COO", _elementwise("add", "coo"), cpu=Target(6)),
+    make_row("coo-mul", "COO * COO", _elementwise("mul", "coo"), cpu=Target(2.5)),
+    make_row(
         "coalesce",
         "coalesce, shuffled with duplicates",
         cases.coalesce,
         cpu=Target(5, 1.5),
         cuda=Target(1.2),
     ),
-    _row("embedding", "coalesce, embedding gradient", cases.embedding_gradient, cpu=Target(3)),
-    _row(
+    make_row("embedding", "coalesce, embedding gradient", cases.embedding_gradient, cpu=Target(3)),
+    make_row(
         "to-dense",
         "to_dense",
         _layouts(cases.to_dense),
         cpu=Target(1.5, 1.0),
     ),
-    _row("csr-csr", "CSR @ CSR", cases.sparse_product, least=0.5, cpu=Target(1.4, 1.2)),
+    make_row("csr-csr", "CSR @ CSR", cases.sparse_product, least=0.5, cpu=Target(1.4, 1.2)),
 ]
 # Every operation runs on a GPU too, with or without a target there.
 OPERATIONS = [replace(row, targets={"cuda": Target()} | row.targets) for row in OPERATIONS]
 
 # With the operations, these are the calls whose route on a GPU a measurement decides.
 ROUTES = [
-    _row(key, title, build, cuda=Target())
+    make_row(key, title, build, cuda=Target())
     for key, title, build in (
         ("route-csr", "CSR @ dense, by dtype", _dtypes("csr")),
         ("route-coo", "COO @ dense, by dtype", _dtypes("coo")),
@@ -193,7 +150,7 @@ _OPTIMIZERS: dict[str, Callable[..., Case]] = {
 def _small(key: str, title: str, builds: dict[str, Callable[..., Case]], target: float) -> Row:
     """Only the geometric mean has a target."""
     variants = {name: steps.against_stock(build) for name, build in builds.items()}
-    return _row(key, title, variants, least=0, cpu=Target(target), cuda=Target())
+    return make_row(key, title, variants, least=0, cpu=Target(target), cuda=Target())
 
 
 # By the name of the matrix that each runs on.
@@ -204,7 +161,7 @@ SMALL_STEPS = {
 
 # By side and number of entries. The grid gives the variants, of which 94% should reach `least`.
 SMALL = {
-    (side, entries): _row(
+    (side, entries): make_row(
         f"small-{side}", f"{side:,} x {side:,}, {entries:,} entries", {}, least, cpu=Target(mean)
     )
     for side, entries, mean, least in (
@@ -215,7 +172,7 @@ SMALL = {
 }
 SMALL_SHARE = 0.94
 
-FEW = _row(
+FEW = make_row(
     "few",
     f"{few.ENTRIES} entries and a dense operand of {few.DENSE_BYTES >> 20} MiB",
     {
@@ -227,10 +184,10 @@ FEW = _row(
     cpu=Target(FEW_TARGET),
 )
 
-TRAINING = _row("gcn", "A whole GCN training run, COO", cases.training_run, cpu=Target(2))
+TRAINING = make_row("gcn", "A whole GCN training run, COO", cases.training_run, cpu=Target(2))
 
 PREPARED = [
-    _row(key, title, build, least=least, cpu=target, cuda=Target())
+    make_row(key, title, build, least=least, cpu=target, cuda=Target())
     for key, title, build, least, target in (
         (
             "prepared-step",
@@ -256,7 +213,7 @@ PREPARED = [
     )
 ]
 
-PRUNED = _row(
+PRUNED = make_row(
     "prepared-layer",
     "`SparseLinear` against dense `F.linear`",
     {
@@ -272,7 +229,7 @@ PRUNED = _row(
 _SCIPY = Baseline("SciPy", SciPy.name)
 
 JOBS = [
-    _row(
+    make_row(
         "job-step",
         "Prepared product and its dense gradient",
         jobs.product_step,
@@ -281,7 +238,7 @@ JOBS = [
         AMD=Target(6.5),
         cuda=Target(),
     ),
-    _row(
+    make_row(
         "job-vector",
         "Prepared matrix @ vector",
         jobs.vector_product,
@@ -289,7 +246,7 @@ JOBS = [
         cpu=Target(1.2),
         cuda=Target(),
     ),
-    _row(
+    make_row(
         "job-transposed-vector",
         "`A.t() @ vector`, plain CSR",
         jobs.transposed_vector_product,
@@ -297,7 +254,7 @@ JOBS = [
         baseline=_SCIPY,
         cpu=Target(1.0),
     ),
-    _row(
+    make_row(
         "job-attention",
         f"Attention on a graph, {jobs.HEADS} heads of {jobs.HEAD_WIDTH}, forward and backward",
         jobs.attention,
@@ -306,15 +263,17 @@ JOBS = [
         AMD=Target(10),
         cuda=Target(),
     ),
-    _row("job-rows", "`A[rows]`, a quarter", jobs.row_selection, baseline=_SCIPY, cpu=Target(1.5)),
-    _row(
+    make_row(
+        "job-rows", "`A[rows]`, a quarter", jobs.row_selection, baseline=_SCIPY, cpu=Target(1.5)
+    ),
+    make_row(
         "job-sum",
         "`A.sum(0)` and `A.sum(1)`",
         {f"dim-{dim}": partial(jobs.sums, dim=dim) for dim in (0, 1)},
         baseline=_SCIPY,
         cpu=Target(1.5),
     ),
-    _row(
+    make_row(
         "job-softmax",
         "Row softmax of CSR",
         jobs.softmax,
@@ -325,7 +284,7 @@ JOBS = [
 ]
 
 LAYERS = [
-    _row(
+    make_row(
         f"job-linear-{key}",
         f"`F.linear`, prepared weight, {title}",
         _tokens(partial(jobs.linear, zeros=zeros, block=block)),
@@ -341,7 +300,7 @@ LAYERS = [
     )
 ]
 
-SET_UP = _row(
+SET_UP = make_row(
     "job-set-up",
     "Set-up and a first product",
     {"vector": partial(jobs.set_up, width=1), "width-64": partial(jobs.set_up, width=64)},
@@ -352,7 +311,7 @@ def _whole(
     key: str, title: str, build: Callable[..., Case] | dict[str, Callable[..., Case]]
 ) -> Row:
     strongest = Baseline("the strongest alternative", ANY)
-    return _row(key, title, build, baseline=strongest, cpu=Target(), cuda=Target())
+    return make_row(key, title, build, baseline=strongest, cpu=Target(), cuda=Target())
 
 
 TRANSFORMER = _whole(
@@ -366,82 +325,31 @@ ON_GRAPHS = [
 WHOLE = [*ON_GRAPHS, TRANSFORMER]
 
 
-def _layers(*names: str, compiles: bool = True) -> dict[str, Callable[..., Case]]:
-    return {name: partial(graphs.training_step, layer=name, compiles=compiles) for name in names}
-
-
-# Each with the name of the graph that it runs on. GAT has a target of its own too.
-GEOMETRIC = [
-    (graph, _row(f"geometric-{key}", title, layers, least, cpu=Target(target)))
-    for graph, key, title, layers, least, target in (
-        ("fb15k237", "dense", "Eight networks on fb15k237", _layers(*graphs.LAYERS), 0.9, 7),
-        ("fb15k237", "attention", "GAT alone", _layers("GAT", compiles=False), 0.9, 5),
-        ("pubmed", "sparse", "Eight networks on pubmed", _layers(*graphs.LAYERS), 0.9, 1.8),
-        (
-            "molecules",
-            "small",
-            "Eight networks on 64 molecules of 25 atoms",
-            _layers(*graphs.LAYERS, compiles=False),
-            0.85,
-            0.95,
-        ),
-    )
-]
-SCATTER = [
-    _row(
-        f"scatter-{x}",
-        f"`scatter` with {x}, against `scatter_reduce`",
-        partial(scatter.step, reduce=x),
-        cpu=Target(target),
-    )
-    for x, target in (("sum", 5), ("mean", 5), ("max", 4))
-]
-
-
-def _table_steps(is_fused: bool) -> dict[str, Callable[..., Case]]:
-    build = partial(embeddings.table_step, is_fused=is_fused)
-    return {
-        f"{batch}-{name}": partial(build, batch=batch, optimizer=name)
-        for batch in embeddings.BATCHES
-        for name in embeddings.OPTIMIZERS
-    }
-
-
-TABLES = [
-    _row("table-import", "torch.optim with the import", _table_steps(False), 0.85, cpu=Target(1.8)),
-    _row("table-optim", "`torchsparsefix.optim`", _table_steps(True), cpu=Target(4, 2)),
-]
-
-SOLVES = [
-    _row(
-        key,
-        f"A Poisson solve of {solves.SIDE**2:,} unknowns{suffix}",
-        partial(solves.poisson, with_gradients=bool(suffix)),
-        baseline=Baseline("SciPy's `spsolve`", SciPy.name),
-        cpu=Target(round(1 / most, 2)),
-    )
-    for key, suffix, most in (("solve", "", 1.1), ("solve-gradients", " and both gradients", 1.3))
-]
-
 CLIFFS = [
-    _row(
+    make_row(
         "cliff-width-1", "CSR @ dense, width 1", partial(cases.unusual_product, width=1), least=0.5
     ),
-    _row("cliff-width-7", "CSR @ dense, width 7", partial(cases.unusual_product, width=7)),
-    _row("cliff-width-100", "CSR @ dense, width 100", partial(cases.unusual_product, width=100)),
-    _row("cliff-float64", "float64 CSR @ dense", _changed(Tensor.double)),
-    _row("cliff-transposed", "CSR @ transposed dense", _changed(lambda x: x.T.contiguous().T)),
-    _row("cliff-expanded", "CSR @ expanded dense", _changed(lambda x: x[:1].clone().expand_as(x))),
-    _row("cliff-bsr", "BSR @ dense, 4 x 4 blocks", cases.block_product),
-    _row("cliff-reversed", "dense @ CSR", cases.reversed_product),
+    make_row("cliff-width-7", "CSR @ dense, width 7", partial(cases.unusual_product, width=7)),
+    make_row(
+        "cliff-width-100", "CSR @ dense, width 100", partial(cases.unusual_product, width=100)
+    ),
+    make_row("cliff-float64", "float64 CSR @ dense", _changed(Tensor.double)),
+    make_row("cliff-transposed", "CSR @ transposed dense", _changed(lambda x: x.T.contiguous().T)),
+    make_row(
+        "cliff-expanded", "CSR @ expanded dense", _changed(lambda x: x[:1].clone().expand_as(x))
+    ),
+    make_row("cliff-bsr", "BSR @ dense, 4 x 4 blocks", cases.block_product),
+    make_row("cliff-reversed", "dense @ CSR", cases.reversed_product),
 ]
 
-HOST = _row("host", "On a GPU's route to stock", host.CALLS, least=0, cpu=Target(), cuda=Target())
+HOST = make_row(
+    "host", "On a GPU's route to stock", host.CALLS, least=0, cpu=Target(), cuda=Target()
+)
 
 DENSE = [
-    _row("dense-add", "dense + dense", partial(cases.dense_operation, apply=lambda x: x + x)),
-    _row("dense-mm", "dense @ dense", partial(cases.dense_operation, apply=lambda x: x @ x)),
-    _row(
+    make_row("dense-add", "dense + dense", partial(cases.dense_operation, apply=lambda x: x + x)),
+    make_row("dense-mm", "dense @ dense", partial(cases.dense_operation, apply=lambda x: x @ x)),
+    make_row(
         "dense-backward",
         "dense addmm and its gradient",
         partial(cases.dense_operation, apply=_backward),

@@ -19,8 +19,8 @@ from ..cases import embeddings, few, footprint, graphs, jobs, prepared, small, s
 from ..cases import operators as cases
 from ..rivals.peers import Peers, SciPy
 from . import everyday, matrices, rows
+from .cells import threads_in_words, times
 from .results import FORCED, STOCK, TINY, Results, Timing
-from .tables import threads_in_words, times
 from .timing import Case, Effort, WrongResult, measure, measure_together
 
 _EFFORT = Effort(rounds=5, turn=0.012, budget=0.1, ceiling=0.4)

@@ -1,14 +1,16 @@
 """The results as Markdown. A figure that misses its target is in bold."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
-from ..cases import embeddings, footprint, graphs
+from ..cases import embeddings, graphs
 from ..cases import operators as cases
 from ..rivals.peers import Mkl, SciPy
-from . import everyday, rows
-from .results import ANY, COPY, FORCED, OURS, STOCK, Results, Timing, Usage, mean, speedups
-from .rows import ROWS, Row
+from . import everyday, footprint_tables, rows
+from .cells import against, duration, marked, section, threads_in_words, times
+from .results import ANY, COPY, FORCED, OURS, STOCK, Results, Timing, mean, speedups
+from .rows import ROWS
+from .targets import Row
 from .timing import MOST_SPREAD
 
 _ROUTE_MARGIN = 1.1
@@ -18,37 +20,6 @@ _FLOOR_NOTE = (
     "The floor is the time of a copy of the inputs' and outputs' bytes, or of the multiply-adds at "
     "the rate of a dense product, whichever is longer."
 )
-
-
-def threads_in_words(count: int) -> str:
-    return f"{count} thread{'s' * (count > 1)}"
-
-
-def times(ratio: float | None) -> str:
-    return "" if ratio is None else f"{ratio:.{(ratio < 99.5) + (ratio < 9.95)}f}x"
-
-
-def _marked(text: str, missed: bool) -> str:
-    return f"**{text}**" if missed else text
-
-
-def _against(ratio: float | None, target: float | None) -> str:
-    return _marked(times(ratio), ratio is not None and target is not None and ratio < target)
-
-
-def _duration(seconds: float | None) -> str:
-    if seconds is None:
-        return ""
-    unit, scale = (
-        ("s", 1) if seconds >= 0.9995 else ("ms", 1e3) if seconds >= 0.9995e-3 else ("µs", 1e6)
-    )
-    return f"{seconds * scale:.3g} {unit}"
-
-
-def _section(title: str, note: str, header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
-    body = ["| " + " | ".join(cell.replace("|", "\\|") for cell in line) + " |" for line in lines]
-    table = "\n".join(["| " + " | ".join(header) + " |", "|---" * len(header) + "|", *body])
-    return "\n\n".join(filter(None, [f"## {title}", note, table])) if body else ""
 
 
 def _case(timing: Timing) -> str:
@@ -77,7 +48,7 @@ def _worst(row: Row, timings: list[Timing]) -> str:
     if not compared:
         return ""
     ratio, case = min(compared)
-    return f"{_against(ratio, row.least if names == STOCK else None)} ({case})"
+    return f"{against(ratio, row.least if names == STOCK else None)} ({case})"
 
 
 def _summary(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[str]]:
@@ -88,9 +59,9 @@ def _summary(results: Results, threads: int, chosen: list[Row]) -> Iterator[list
             partial = f" ({len(over_stock)} of {len(timings)})" * (len(over_stock) < len(timings))
             yield [
                 row.title,
-                _against(mean(over_stock), target.baseline) + partial,
+                against(mean(over_stock), target.baseline) + partial,
                 f"{target.baseline or ''}",
-                _against(mean(speedups(timings, None)), target.best),
+                against(mean(speedups(timings, None)), target.best),
                 f"{target.best or ''}",
                 _worst(row, timings),
                 _bandwidth(timings),
@@ -105,11 +76,11 @@ def _beside(
     for row in chosen:
         if timings := results.of(row.key, threads):
             target = row.target(results.setup)
-            cells = [_against(mean(speedups(timings, STOCK)), target.baseline)]
+            cells = [against(mean(speedups(timings, STOCK)), target.baseline)]
             cells += [f"{target.baseline}", _worst(row, timings)]
             for ratios in (speedups(timings, name) for name in rivals):
                 count = f" ({len(ratios)} of {len(timings)})" * bool(ratios)
-                cells.append(_against(mean(ratios), target.best) + count)
+                cells.append(against(mean(ratios), target.best) + count)
             yield [row.title, *cells]
 
 
@@ -127,7 +98,7 @@ def _jobs(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[st
             yield [
                 row.title,
                 row.baseline.title,
-                _against(mean(speedups(timings, row.baseline.names)), target),
+                against(mean(speedups(timings, row.baseline.names)), target),
                 f"{target or ''}",
                 _strongest(timings),
                 _worst(row, timings),
@@ -138,7 +109,7 @@ def _jobs(results: Results, threads: int, chosen: list[Row]) -> Iterator[list[st
 def _set_up(results: Results, threads: int) -> Iterator[list[str]]:
     for timing in results.of(rows.SET_UP.key, threads):
         seconds = map(timing.seconds.get, (OURS, Mkl.name))
-        yield [_case(timing), *map(_duration, seconds), times(timing.speedup(Mkl.name))]
+        yield [_case(timing), *map(duration, seconds), times(timing.speedup(Mkl.name))]
 
 
 def _too_slow(results: Results, threads: int) -> Iterator[list[str]]:
@@ -153,8 +124,8 @@ def _small(results: Results, threads: int) -> Iterator[list[str]]:
         if ratios := speedups(timings := results.of(row.key, threads), STOCK):
             target = row.target(results.setup).baseline
             share = sum(ratio >= row.least for ratio in ratios) / len(ratios)
-            above = _marked(f"{share:.0%} above {row.least}", share < rows.SMALL_SHARE)
-            cells = _against(mean(ratios), target), f"{target or ''}", above * bool(row.least)
+            above = marked(f"{share:.0%} above {row.least}", share < rows.SMALL_SHARE)
+            cells = against(mean(ratios), target), f"{target or ''}", above * bool(row.least)
             yield [row.title, str(len(ratios)), *cells, _worst(row, timings)]
 
 
@@ -163,8 +134,8 @@ def _everyday(results: Results, threads: int) -> Iterator[list[str]]:
         if ratios := speedups(timings := results.of(row.key, threads), SciPy.name):
             target = row.target(results.setup).baseline
             share = sum(ratio >= row.least for ratio in ratios) / len(ratios)
-            above = _marked(f"{share:.0%} above {row.least}", share < everyday.SHARE)
-            cells = _against(mean(ratios), target), f"{target or ''}", above * bool(row.least)
+            above = marked(f"{share:.0%} above {row.least}", share < everyday.SHARE)
+            cells = against(mean(ratios), target), f"{target or ''}", above * bool(row.least)
             yield [row.title, str(len(ratios)), *cells, _worst(row, timings)]
 
 
@@ -172,7 +143,7 @@ def _everyday_calls(results: Results, threads: int) -> Iterator[list[str]]:
     by_layout = [results.of(row.key, threads) for row in everyday.CALLS.values()]
     for variant in dict.fromkeys(x.variant for timings in by_layout for x in timings):
         ratios = [speedups([x for x in y if x.variant == variant], SciPy.name) for y in by_layout]
-        cells = (_against(f(x), 1) if x else "" for x in ratios for f in (mean, min))
+        cells = (against(f(x), 1) if x else "" for x in ratios for f in (mean, min))
         yield [variant.replace("-", " "), *cells]
 
 
@@ -185,30 +156,30 @@ def _routes(results: Results, threads: int) -> Iterator[list[str]]:
                 yield [
                     row.title,
                     _case(timing),
-                    _duration(stock) or "left out",
-                    _marked(_duration(ours), timing.seconds[OURS] > _ROUTE_MARGIN * fastest),
-                    _duration(forced) or "left out",
+                    duration(stock) or "left out",
+                    marked(duration(ours), timing.seconds[OURS] > _ROUTE_MARGIN * fastest),
+                    duration(forced) or "left out",
                     times(timing.speedup(STOCK)),
                     times(timing.speedup(STOCK, of=FORCED)),
                 ]
 
 
 def _speed(results: Results, threads: int) -> Iterator[str]:
-    yield _section(
+    yield section(
         f"Whole jobs on {threads_in_words(threads)}",
         "Geometric means over the cases, each against its fastest other contender. "
         "The counts say how often each was the fastest.",
         ("Job", "Speed-up", "Worst case", _FLOOR),
         (line[:1] + line[-3:] for line in _jobs(results, threads, rows.WHOLE)),
     )
-    yield _section(
+    yield section(
         f"Jobs on {threads_in_words(threads)}",
         "Geometric means over the cases, in float32. Bold misses its target. The strongest is "
         f"each case's fastest other contender, with how often each was that. {_FLOOR_NOTE}",
         ("Job", "Against", "Speed-up", "Target", "x the strongest", "Worst case", _FLOOR),
         _jobs(results, threads, [*rows.JOBS, *rows.LAYERS, *rows.SOLVES]),
     )
-    yield _section(
+    yield section(
         f"Set-up and a first product on {threads_in_words(threads)}",
         "From a plain CSR tensor: `prepare`, or MKL's handle, hint and optimisation.",
         ("Case", "Ours", Mkl.name, "Speed-up"),
@@ -216,7 +187,7 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
     )
     header = "Operation", "x stock", "Target", "x best peer or route", "Target"
     worst = "Worst case, x stock", "GB/s, ours / a copy", _FLOOR
-    yield _section(
+    yield section(
         f"Speed on {threads_in_words(threads)}",
         "Geometric means over the cases, float32 and width 64 unless stated; CSR @ dense has "
         "widths 16, 64 and 256. Bold misses its target, or for a single case the bound of 0.9x "
@@ -225,33 +196,33 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         (*header, *worst),
         _summary(results, threads, [*rows.OPERATIONS, *rows.ROUTES, rows.TRAINING]),
     )
-    yield _section(
+    yield section(
         f"Unusual operands on {threads_in_words(threads)}",
         "",
         (*header[:2], *worst),
         (line[:2] + line[-3:] for line in _summary(results, threads, rows.CLIFFS)),
     )
-    yield _section(
+    yield section(
         f"Prepared matrices on {threads_in_words(threads)}",
         "Geometric means. The other route is our own product with a matrix that is not prepared.",
         (*header, *worst),
         _summary(results, threads, [*rows.PREPARED, rows.PRUNED]),
     )
-    yield _section(
+    yield section(
         f"PyTorch Geometric on {threads_in_words(threads)}",
         "Geometric means for a training step of two layers on `edge_index`, accelerated. The last "
         "columns cover the networks that give the same result by those routes.",
         ("Work", *header[1:3], worst[0], *(f"x {name}" for name in _GRAPH_ROUTES)),
         _beside(results, threads, [row for _, row in rows.GEOMETRIC] + rows.SCATTER, _GRAPH_ROUTES),
     )
-    yield _section(
+    yield section(
         f"Embedding tables on {threads_in_words(threads)}",
         f"Geometric means for a lookup, backward pass and update on {embeddings.ROWS:,} x "
         f"{cases.WIDTH}, with SGD, Adagrad and Adam. FBGEMM lacks Adam.",
         ("Work", *header[1:3], worst[0], f"x {embeddings.FBGEMM}"),
         _beside(results, threads, rows.TABLES, [embeddings.FBGEMM]),
     )
-    yield _section(
+    yield section(
         f"Small calls on {threads_in_words(threads)}",
         "Geometric means. The square matrices run every call of the conformance grid that stock "
         "serves, on uncoalesced COO, coalesced COO and CSR, and "
@@ -260,26 +231,26 @@ def _speed(results: Results, threads: int) -> Iterator[str]:
         ("Work", "Calls", "x stock", "Target", "Share", "Worst case, x stock"),
         _small(results, threads),
     )
-    yield _section(
+    yield section(
         f"Everyday calls on {threads_in_words(threads)}",
         "Geometric means. SciPy has one thread, and always CSR with int32 indices; ours are int64. "
         f"{everyday.SHARE:.0%} of the cases should reach the bound.",
         ("Work", "Cases", "x SciPy", "Target", "Share", "Worst case, x SciPy"),
         _everyday(results, threads),
     )
-    yield _section(
+    yield section(
         f"Each everyday call on {threads_in_words(threads)}",
         "Times SciPy's speed: the geometric mean over the matrices, and the worst. Bold loses.",
         ("Call", "CSR", "Worst", "Coalesced COO", "Worst"),
         _everyday_calls(results, threads),
     )
-    yield _section(
+    yield section(
         f"Cases below their bound on {threads_in_words(threads)}",
         "",
         ("Case", "x stock", "Bound", _FLOOR),
         _too_slow(results, threads),
     )
-    yield _section(
+    yield section(
         "Both routes",
         "The default routes, and our kernels forced. Bold marks a default that is slower than the "
         f"other route by a factor of over {_ROUTE_MARGIN}.",
@@ -296,44 +267,9 @@ def _overhead(results: Results, threads: int) -> Iterator[list[str]]:
             if stock is not None:
                 most = rows.MOST_HOST_SECONDS if row is rows.HOST else rows.MOST_OVERHEAD_SECONDS
                 missed = ours - stock > most
-                extra = _marked(f"{(ours - stock) * 1e6:+.1f} µs", missed)
+                extra = marked(f"{(ours - stock) * 1e6:+.1f} µs", missed)
             title = ", ".join(filter(None, (row.title, timing.variant.replace("-", " "))))
-            yield [title, _duration(ours), _duration(stock), extra]
-
-
-def _growth(results: Results) -> Iterator[list[str]]:
-    for name, (small, large) in results.growth.items():
-        missed = name == "learnable" and large.total > rows.MOST_LEARNABLE_BYTES
-        yield [
-            footprint.WORKLOADS[name][0],
-            f"{large.entries:,}",
-            _duration(large.seconds),
-            times(large.seconds / small.seconds),
-            f"{large.peak / 1e6:,.0f} MB",
-            times(large.peak / small.peak if small.peak else None),
-            f"{large.result / 1e6:,.0f} MB",
-            _marked(f"{large.total / 1e6:,.0f} MB", missed),
-        ]
-
-
-def _time_growth(*workloads: list[Usage]) -> float:
-    small, large = (sum(usage.seconds for usage in size) for size in zip(*workloads, strict=True))
-    return large / small
-
-
-def _cache(results: Results) -> Iterator[list[str]]:
-    for name, keys in footprint.YARDSTICKS.items():
-        if {name, *keys} <= results.growth.keys():
-            yardsticks = [results.growth[key] for key in keys]
-            own, together = _time_growth(results.growth[name]), _time_growth(*yardsticks)
-            ratios = own, *map(_time_growth, yardsticks), together, own / together
-            yield [footprint.WORKLOADS[name][0], *map(times, ratios)]
-
-
-def _imports(results: Results) -> Iterator[list[str]]:
-    for name, seconds in results.imports.items():
-        missed = name != "torch" and seconds > rows.MOST_IMPORT_SECONDS
-        yield [f"`import {name}`", _marked(_duration(seconds), missed)]
+            yield [title, duration(ours), duration(stock), extra]
 
 
 def _details(results: Results, threads: int) -> Iterator[list[str]]:
@@ -343,11 +279,11 @@ def _details(results: Results, threads: int) -> Iterator[list[str]]:
             yield [
                 row.title,
                 _case(timing),
-                _duration(timing.seconds[OURS]),
-                _duration(timing.first_call),
-                _duration(timing.seconds.get(STOCK)) or "left out" * (STOCK in timing.excluded),
-                _against(timing.speedup(STOCK), row.least),
-                f"{_duration(timing.seconds[rival])} ({rival})" if rival else "",
+                duration(timing.seconds[OURS]),
+                duration(timing.first_call),
+                duration(timing.seconds.get(STOCK)) or "left out" * (STOCK in timing.excluded),
+                against(timing.speedup(STOCK), row.least),
+                f"{duration(timing.seconds[rival])} ({rival})" if rival else "",
                 times(timing.speedup(rival)),
                 _bandwidth([timing]),
                 _distance([timing]),
@@ -366,11 +302,11 @@ def _exclusions(results: Results) -> list[tuple[str, str, str]]:
 
 def markdown(results: Results, details: bool = True) -> str:
     counts = results.thread_counts
-    sections = [_section("Set-up", "", ("Item", "Value"), results.setup.items())]
-    sections.append(_section("Our failures", "", ("Case", "Why"), results.failures.items()))
-    sections += (section for threads in counts for section in _speed(results, threads))
+    sections = [section("Set-up", "", ("Item", "Value"), results.setup.items())]
+    sections.append(section("Our failures", "", ("Case", "Why"), results.failures.items()))
+    sections += (x for threads in counts for x in _speed(results, threads))
     sections += (
-        _section(
+        section(
             f"Tiny inputs on {threads_in_words(threads)}",
             "A 16 x 16 matrix. A patched sparse call should cost at most "
             f"{rows.MOST_OVERHEAD_SECONDS * 1e6:.0f} µs more than stock, one on a GPU's route "
@@ -381,38 +317,15 @@ def markdown(results: Results, details: bool = True) -> str:
         for threads in counts
     )
     sections += [
-        _section(
-            "Memory and growth",
-            f"Ten entries per row, width {cases.WIDTH}. Growth is from a tenth of the entries. The "
-            "peak is what the call adds, its result included. The total counts the inputs too, and "
-            "on the CPU the whole process; the training step's should stay under "
-            f"{rows.MOST_LEARNABLE_BYTES / 1e9} GB.",
-            ("Operation", "Entries", "Time", "Growth", "Peak", "Growth", "Result", "Total"),
-            _growth(results),
-        ),
-        _section(
-            "Growth that the cache explains",
-            "The growth of time at ten times the entries, beside that of a plain gather and a copy "
-            "of the same data. What is left is the operation's growth over theirs together: at 1x "
-            "or less, the cache explains all of it.",
-            ("Operation", "Growth", "A gather", "A copy", "Together", "Left"),
-            _cache(results),
-        ),
-        _section(
-            "Import time",
-            f"One after the other, in a fresh process. Ours should add under "
-            f"{rows.MOST_IMPORT_SECONDS} s.",
-            ("Statement", "Time"),
-            _imports(results),
-        ),
-        _section(
+        *footprint_tables.sections(results),
+        section(
             "Matrices",
             " ".join(cases.LIMITS),
             ("Matrix", "Rows", "Columns", "Entries"),
             ([name, *(f"{n:,}" for n in sizes)] for name, sizes in results.matrices.items()),
         ),
-        _section("Contenders left out", "", ("Case", "Contender", "Why"), _exclusions(results)),
-        _section(
+        section("Contenders left out", "", ("Case", "Contender", "Why"), _exclusions(results)),
+        section(
             "Unsteady timings",
             f"In every attempt, some contender's median was over {MOST_SPREAD} times its fastest "
             "call. The last attempt counts. Run these again if the machine was busy.",
@@ -426,7 +339,7 @@ def markdown(results: Results, details: bool = True) -> str:
     ]
     header = "Operation", "Case", "Ours", "First call", "Stock", "x stock", "Best peer or route"
     sections += (
-        _section(
+        section(
             f"Every case on {threads_in_words(threads)}",
             "",
             (*header, "x best", "GB/s, ours / a copy", _FLOOR),

@@ -10,6 +10,7 @@ from ..support.samples import COO, FORMS, PLAIN_FORMS, arrays, dense_of, rebuilt
 from . import cases, value_cases
 from .attention_cases import attentions
 from .cases import BATCH_SHAPES, MATRIX_SHAPES
+from .diagonal_rows import DIAGONAL_ROWS
 from .indexing_rows import INDEXING_ROWS
 from .moment_rows import MOMENT_ROWS
 from .product_rows import chains, coo_masks, row_products, written_samples
@@ -85,6 +86,7 @@ ROWS = {
     "sddmm": [cases.sampled_products],
     "attention": [attentions],
     **SOLVE_ROWS,
+    **DIAGONAL_ROWS,
     **INDEXING_ROWS,
     **MOMENT_ROWS,
     "diagonal_copy": INDEXING_ROWS["diagonal"][:1],

@@ -12,7 +12,6 @@ from ..support.samples import (
     DTYPES,
     FLOATS,
     FORMS,
-    PLAIN_FORMS,
     Sample,
     dense_sample,
     sparse_sample,
@@ -37,7 +36,7 @@ def _is_vector(shape):
     return sum(size > 1 for size in shape) <= 1
 
 
-def _singles(rng, device, shapes=SHAPES, dtypes=DTYPES, rounds=1, pattern=None):
+def singles(rng, device, shapes=SHAPES, dtypes=DTYPES, rounds=1, pattern=None):
     for form, shape, _ in itertools.product(FORMS, shapes, range(rounds)):
         if form.holds(shape):
             yield sparse_sample(rng, form, shape, rng.choice(dtypes), pattern, device=device)
@@ -103,7 +102,7 @@ def unary(name, *arguments, dtypes=DTYPES, options=({},), bounds=0, rounds=2):
 
     def cases(rng, device):
         shapes = [(4, 6), (2, 4, 6), (5,), (1, 6), (0, 6)]
-        for a in _singles(rng, device, shapes, dtypes, rounds):
+        for a in singles(rng, device, shapes, dtypes, rounds):
             operands = (a, *rng.choice(arguments or [()]))
             case = _pointwise_case(function, operands, rng.choice(options))
             if _is_checkable(case) and a.dense.numel():
@@ -119,7 +118,7 @@ def unary(name, *arguments, dtypes=DTYPES, options=({},), bounds=0, rounds=2):
 def binary(function, dtypes, numbers=(), rounds=3, **how):
     def cases(rng, device):
         found = [_pointwise_case(function, x, **how) for x in _pairs(rng, device, dtypes, rounds)]
-        for a in _singles(rng, device, SHAPES[:3], dtypes, 2) if numbers else ():
+        for a in singles(rng, device, SHAPES[:3], dtypes, 2) if numbers else ():
             found.append(_pointwise_case(function, (a, rng.choice(numbers))))
         return filter(_is_checkable, found)
 
@@ -146,7 +145,7 @@ def ternary(function, arrange, inert, dtypes=FLOATS[2:]):
 def divisions(function, modes):
     def cases(rng, device):
         pairs = list(_pairs(rng, device, DTYPES[1:], 12))
-        pairs += [(a, rng.choice([2, 0.5])) for a in _singles(rng, device, rounds=2)]
+        pairs += [(a, rng.choice([2, 0.5])) for a in singles(rng, device, rounds=2)]
         for a, b in pairs:
             options = rng.choice(modes)
             divisor = _dense(b)
@@ -169,7 +168,7 @@ def reduction(function, *, before=(), single=False, keepdim=True, dtypes=DTYPES,
     """`single` takes one dimension alone. `before` has choices for an argument ahead of `dim`."""
 
     def cases(rng, device):
-        for a in _singles(rng, device, SHAPES[:3], dtypes, rounds=3):
+        for a in singles(rng, device, SHAPES[:3], dtypes, rounds=3):
             dims = a.dense.dim()
             chosen = rng.sample(range(-dims, 0), 1 if single else rng.randint(1, dims))
             is_one = single or (len(chosen) == 1 and function in (torch.any, torch.all))
@@ -215,18 +214,18 @@ def _with_dtype(cases):
 
 def _extremes(function):
     def cases(rng, device):
-        return (Case((a,), function(a.dense)) for a in _singles(rng, device, SHAPES[:4], _REAL))
+        return (Case((a,), function(a.dense)) for a in singles(rng, device, SHAPES[:4], _REAL))
 
     return cases
 
 
 def _traces(rng, device):
-    for a in _singles(rng, device, [(4, 6)], [torch.int8, torch.int64, *_INEXACT[2:]], 3):
+    for a in singles(rng, device, [(4, 6)], [torch.int8, torch.int64, *_INEXACT[2:]], 3):
         yield Case((a,), a.dense.trace())
 
 
 def _casts(rng, device):
-    for a in _singles(rng, device, dtypes=_REAL, rounds=3):
+    for a in singles(rng, device, dtypes=_REAL, rounds=3):
         dtype = rng.choice(DTYPES)
         is_signed = a.dense.is_floating_point() and dtype is torch.uint8
         if not is_signed and not (a.dense.dtype in DTYPES[4:6] and "neg" in a.description):
@@ -234,20 +233,20 @@ def _casts(rng, device):
 
 
 def _normalised(rng, device):
-    for a in _singles(rng, device, SHAPES[:2], FLOATS[2:], 2):
+    for a in singles(rng, device, SHAPES[:2], FLOATS[2:], 2):
         p, dim = rng.choice([1.0, 2.0]), rng.choice([0, -1])
         want = F.normalize(a.dense, p, dim)
         yield Case((a, p, dim), want, a.stored, kept=a, is_exact=False)
 
 
 def _undropped(rng, device):
-    for a in _singles(rng, device, dtypes=FLOATS):
+    for a in singles(rng, device, dtypes=FLOATS):
         yield Case((a, 1.0, True), a.dense * 0, a.stored, kept=a)
 
 
 def softmaxes(function):
     def cases(rng, device):
-        for a in _singles(rng, device, SHAPES[:3], FLOATS[2:], 3):
+        for a in singles(rng, device, SHAPES[:3], FLOATS[2:], 3):
             dim = rng.randrange(-a.dense.dim(), a.dense.dim())
             want = function(a.dense.masked_fill(~a.stored, -torch.inf), dim).where(a.stored, 0)
             if a.dense.dim() < 3 or "repeated" not in a.description:
@@ -258,7 +257,7 @@ def softmaxes(function):
 
 def _sampled_sums(rng, device):
     for pattern in ("empty", "sorted", "unsorted"):
-        for a in _singles(rng, device, SHAPES[:2], DTYPES[3:], pattern=pattern):
+        for a in singles(rng, device, SHAPES[:2], DTYPES[3:], pattern=pattern):
             x, y = (
                 dense_sample(rng, (*a.dense.shape[:-2], *shape), a.dense.dtype, device=device)
                 for shape in ((4, 2), (2, 6))
@@ -269,7 +268,7 @@ def _sampled_sums(rng, device):
 
 
 def _masked(rng, device):
-    for mask in _singles(rng, device, SHAPES[:2], rounds=2):
+    for mask in singles(rng, device, SHAPES[:2], rounds=2):
         if mask.tensor.layout is not COO or "repeated" not in mask.description:
             x = dense_sample(rng, mask.dense.shape, rng.choice(DTYPES), device=device)
             yield Case((x, mask), x.dense * mask.stored, mask.stored, is_canonical=False)
@@ -292,25 +291,6 @@ def _with_positions(function):
     def cases(rng, device):
         yield from _extremes(function)(rng, device)
         yield from reduction(lambda *x: function(*x)[0], single=True, whole=False)(rng, device)
-
-    return cases
-
-
-def _identities(rng, device):
-    for form, sizes in itertools.product(PLAIN_FORMS, [(4,), (0,), (4, 6), (6, 4)]):
-        want = torch.eye(*sizes, dtype=rng.choice(DTYPES))
-        options = {"dtype": want.dtype, "layout": form.layout, "device": torch.device(device)}
-        yield Case(sizes, want, want != 0, options)
-
-
-def _diagonals(function, shapes, *choices):
-    def cases(rng, device):
-        for a in _singles(rng, device, shapes, rounds=8 // len(shapes)):
-            if not (a.dense.dim() > 1 and a.tensor.layout in (torch.sparse_bsr, torch.sparse_bsc)):
-                given = [rng.randint(-2, 2), *rng.choice(choices or [()])]
-                is_sparse = function is torch.diag_embed or a.dense.dim() == 1
-                stored = function(a.stored, *given) if is_sparse else None
-                yield Case((a, *given), function(a.dense, *given), stored)
 
     return cases
 
@@ -348,9 +328,6 @@ ROWS = {
     "clamp_max": [unary("clamp_max", (2,), (0,), (-1,), dtypes=DTYPES[2:10], bounds=1)],
     "pow": [unary("pow", (2,), (3,), (0,), dtypes=DTYPES[1:], bounds=1)],
     "cast": [_casts],
-    "eye": [_identities],
-    "diag": [_diagonals(torch.diag, [(5,), (4, 6)]), torch.diag],
-    "diag_embed": [_diagonals(torch.diag_embed, [(5,), (4, 6), (0,)], (), (0, 1), (-1, 0))],
     "dropout": [_undropped],
     **{
         x: [binary(getattr(torch, x), _REAL, [0, 1, -1], 6)]
