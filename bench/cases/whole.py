@@ -110,8 +110,8 @@ def _masked(mask: Tensor, *by_node: Tensor) -> Tensor:
 def attention_step(a: Matrix, peers: Peers) -> Case:
     graph, model = a.graph(MOST_ATTENDED).with_loops(), _GraphTransformer()
     training = _Training(model, graph)
-    routes = {name: partial(_masked, mask) for name, mask in jobs.attention_masks(graph).items()}
-    routes |= jobs.attention_by_hand(graph)
+    masks = {name: partial(_masked, mask) for name, mask in jobs.attention_masks(graph).items()}
+    routes = {**masks, **jobs.attention_by_hand(graph)}
     calls = {name: partial(training.step, attend) for name, attend in routes.items()}
     contenders = [jobs.ours(calls.pop(OURS)), *(Contender(*item) for item in calls.items())]
     work = len(model.layers) * jobs.attention_multiply_adds(graph)

@@ -81,8 +81,8 @@ def select_rows(csr: Tensor, chosen: Tensor) -> Tensor:
     count = int(ends[-1])
     sources = (starts - ends[:-1]).repeat_interleave(lengths, output_size=count)
     sources += torch.arange(count, device=csr.device)
-    arrays = (array.index_select(0, sources) for array in (csr.col_indices(), csr.values()))
-    return torch.sparse_csr_tensor(ends, *arrays, (len(chosen), csr.shape[1]))
+    columns, values = (x.index_select(0, sources) for x in (csr.col_indices(), csr.values()))
+    return torch.sparse_csr_tensor(ends, columns, values, (len(chosen), csr.shape[1]))
 
 
 def _exponentials(scores: Tensor, rows: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -68,7 +68,8 @@ def by_ops(name, *operands):
 def densified(way, function, *operands):
     """Return a dense result, which stock can compute from dense operands whatever the call."""
     if not torchsparsefix.is_patched():
-        return function(*(t.to_dense() for t in operands)).clone()
+        dense = (t.to_dense() if is_sparse(t) else as_in_the_mode(t) for t in operands)
+        return function(*dense).clone()
     with mode() if "mode" in way else contextlib.nullcontext():
         result = function(*(map(prepared, operands) if "prepared" in way else operands))
     return result.to_dense().clone()
@@ -115,7 +116,7 @@ def matrix_of(module):
 
 
 def forget(module):
-    """Drop the gradients, and spoil the graphs, that belong to a pattern about to be replaced."""
+    """Drop the gradients, and spoil the graphs, that belong to a matrix about to be replaced."""
     module.zero_grad()
     torch.autograd.graph.increment_version([*module.parameters(), *module.buffers()])
 

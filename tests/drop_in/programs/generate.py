@@ -241,6 +241,8 @@ class _Writer:
         kinds = [kind for kind in dict.fromkeys(map(str.lower, fields)) if kind in KINDS]
         if not all(kind in _CONSTRUCTIBLE or self._live(kind) for kind in kinds):
             return False
+        if "requires_grad_()" in step.code and any("checkpoint(" in x.code for x in self.lines):
+            return False  # a checkpoint must recompute what it computed
         operands = {}
         for kind in kinds:
             operands[kind] = self._operand(kind, operands.values())

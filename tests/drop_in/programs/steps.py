@@ -355,7 +355,7 @@ MODULES = [
         )
     ),
     do("{m}.float().double()", weight=2),
-    do("{m}.matrix.data.mul_({k})"),
+    do("forget({m}); {m}.matrix.data.mul_({k})"),
     do("{m}.matrix.t().mul_({k})"),
     do("{m}.values.data.mul_({k})"),
     do("torch.optim.SGD({m}.parameters(), lr=0.5).step()", weight=3),
