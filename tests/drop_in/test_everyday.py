@@ -48,8 +48,9 @@ def test_the_divisor_of_a_table_gets_a_sparse_gradient():
     assert_stands_for(scale.grad, torch.tensor([[-4.0], [0.0], [-2.0]]))
 
 
-def test_the_gradient_of_a_whole_sum_is_coalesced():
-    a = sparse(COO).requires_grad_()
+@pytest.mark.parametrize("make", [lambda: sparse(COO), lambda: torch.ones(300, 300).to_sparse()])
+def test_the_gradient_of_a_whole_sum_is_coalesced(make):
+    a = make().requires_grad_()
     torch.sparse.sum(a).backward()
     assert a.grad.values().tolist() == [1] * a._nnz()
 

@@ -113,9 +113,10 @@ def test_a_transposed_vector_product_sums_repeats_first_and_names_a_bad_index():
     a = torch.sparse_csr_tensor(pointers, columns, values, (count, 5), check_invariants=False)
     assert (a.t() @ torch.full((count,), 3e38)).tolist() == [0] * 5
     columns[901] = 5
-    for call in (lambda: a.t() @ torch.ones(count), lambda: a.sum(0), lambda: a.sum(1)):
+    for call in (lambda: a.t() @ torch.ones(count), lambda: a.sum(0)):
         with pytest.raises(RuntimeError, match=r"901\D+5"):
             call()
+    assert a.sum(1).tolist() == [0] * count  # which follows no column index
 
 
 @pytest.mark.parametrize("dtype", REALS)

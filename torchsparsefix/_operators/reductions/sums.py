@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._autograd.node import Rule, record
 from ..._dispatch.promotion import Array, Number, is_inexact
 from ..._dispatch.record import AUTOGRAD_KEYS, COMPRESSED_KEYS, operator
 from ..._layouts.dense import densify
@@ -147,11 +148,31 @@ def sum_(
     return _total(input, dim, keepdim, dtype, is_mean=False, is_sparse=is_sparse)
 
 
+def _sum_values(ctx: Any, values: Tensor) -> Tensor:
+    ctx.shape, terms = values.shape, widened(values.detach().flatten())
+    return in_chunks(torch.sum, terms).to(values.dtype)
+
+
+_TOTAL = Rule(_sum_values, lambda ctx, grad: (grad.expand(ctx.shape),))
+
+
+def _recorded_total(stock: Any, a: Tensor, *dim: Any, dtype: torch.dtype | None = None) -> Any:
+    """Sum a learnable COO tensor through `values()`, as stock does, but in a fixed order.
+
+    The gradient's values are then expanded, so a leaf copies them and keeps `is_coalesced`.
+    """
+    if dim or a.layout is not COO or not is_inexact(dtype or a.dtype):
+        return None
+    values = a.coalesce().values()
+    return record(_TOTAL, values if dtype is None else values.to(dtype))
+
+
 @operator(
     "sparse_sum",
     aten=["_sparse_sum", "_sparse_sum.dtype", "_sparse_sum.dim", "_sparse_sum.dim_dtype"],
     keys=AUTOGRAD_KEYS + COMPRESSED_KEYS,
     mode=["_sparse_sum"],
+    recorded=_recorded_total,
     title="`torch.sparse.sum`",
 )
 def sparse_sum(input: Parts, dim: Dims = None, *, dtype: torch.dtype | None = None) -> Array:
