@@ -79,6 +79,9 @@ class Adagrad(_optimizer.SparseSteps, _torch.optim.Adagrad):
         # and ours is faster to update for a table, so the groups hold those back until it is done.
         self._held_back: list[tuple[_Group, list[_Tensor]]] = []
         super().__init__(params, *args, **options)
+        members = [set(parameters) for _, parameters in self._held_back]
+        if sum(map(len, members)) > len(set().union(*members)):
+            raise ValueError("some parameters appear in more than one parameter group")
         for group, parameters in self._held_back:
             group["params"] = parameters
             for p in filter(_rows.may_be_a_table, parameters):

@@ -87,6 +87,12 @@ def test_a_bag_has_the_gradient_that_stock_gives(form, mode, dtype):
     assert_close(gradients(), expected, rtol=0.01, atol=0.02)
 
 
+def test_ids_beyond_the_last_offset_raise_the_error_that_stock_raises():
+    bag = torch.nn.EmbeddingBag(ROWS, 4, mode="sum", sparse=True, include_last_offset=True)
+    with pytest.raises(IndexError, match="last offset"):
+        bag(torch.arange(6), torch.tensor([0, 2, 4])).sum().backward()
+
+
 def test_only_a_sparse_bag_reaches_our_kernel():
     for is_sparse in (False, True):
         out = torch.nn.EmbeddingBag(ROWS, 4, sparse=is_sparse)(torch.randint(ROWS, (3, 2)))

@@ -149,6 +149,13 @@ def test_adagrad_starts_with_the_state_that_torch_optim_makes():
     assert ours.state_dict()["param_groups"] == theirs.state_dict()["param_groups"]
 
 
+@every_class
+def test_a_tied_table_in_two_groups_is_refused(name):
+    table = nn.Parameter(torch.ones(ROWS, 3))
+    with pytest.raises(ValueError, match="more than one parameter group"):
+        getattr(optim, name)([{"params": [table]}, {"params": [table]}])
+
+
 def train(optimizer, steps, is_sparse=True):
     (weights,) = optimizer.param_groups[0]["params"]
     for step in steps:
@@ -290,6 +297,8 @@ LAYOUTS = {
     "CSC": torch.Tensor.to_sparse_csc,
     "BSR": lambda x: x.to_sparse_bsr((2, 2)),
     "prepared": lambda x: torchsparsefix.prepare(x.to_sparse()),
+    "prepared transpose": lambda x: torchsparsefix.prepare(x.T.to_sparse()).t(),
+    "prepared transpose of blocks": lambda x: torchsparsefix.prepare(x.T.to_sparse_bsr((2, 2))).t(),
 }
 
 
@@ -314,6 +323,13 @@ def test_a_sparse_parameter_is_trained_at_its_stored_entries(name, layout, multi
         if step == 1:
             ours.load_state_dict(copy.deepcopy(ours.state_dict()))
     assert_close(sparse.detach().to_dense(), dense.detach())
+
+
+def test_a_step_reaches_a_transposed_prepared_parameter():
+    weight = nn.Parameter(torchsparsefix.prepare(torch.ones(2, 3).triu().to_sparse()).t())
+    (weight @ torch.tensor([1.0, 2])).sum().backward()
+    optim.SGD([weight], lr=0.25).step()
+    assert weight.detach().to_dense().tolist() == [[0.75, 0], [0.75, 0.5], [0.75, 0.5]]
 
 
 def test_a_sparse_parameter_takes_a_dense_gradient_at_its_entries():

@@ -105,7 +105,12 @@ def _bag_gradient(
         if mode == _MEAN:
             grad = grad / bag_sizes[: len(grad), None].clamp_min(1)
         lookups = ids[None].long(), bags.long(), weights
-        found, sums = _BAG_GRADIENT(grad, *lookups, rows, padding, by_frequency)
+        try:
+            found, sums = _BAG_GRADIENT(grad, *lookups, rows, padding, by_frequency)
+        except RuntimeError:
+            if bags.numel() and bags.max() >= len(grad):  # stock raises this type too
+                raise IndexError("the last offset of the bags must be the count of ids") from None
+            raise
         return new_coo(found, sums.to(dtype), (rows, grad.shape[1]), True)
 
 

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd.graph import increment_version
 
 from .._layouts.parts import HALVES
-from .._torch.state import hide_from_compiler
+from .._torch.state import hide_from_compiler, without_autograd
 from . import rows, targets
 
 Group = dict[str, Any]
@@ -80,11 +81,12 @@ class SparseSteps(torch.optim.Optimizer):
                     sparse.append((group, p, grad))
             if dense:
                 dense_groups.append(group | {"params": dense})
-        with torch.no_grad():
+        with without_autograd():  # as `no_grad`, at a fraction of its cost
             found = [self._target(*each) for each in sparse]
-            if dense_groups:
-                self._dense_step(dense_groups)
-            if sparse and not getattr(self, "found_inf", None):  # GradScaler sets it, if `fused`
+        if dense_groups:
+            self._dense_step(dense_groups)
+        if sparse and not getattr(self, "found_inf", None):  # GradScaler sets it, if `fused`
+            with without_autograd():
                 for (group, p, _), target in zip(sparse, found, strict=True):
                     self._sparse_step(group, p, target)
         return loss
@@ -106,8 +108,7 @@ class SparseSteps(torch.optim.Optimizer):
             scale = 1.0 if loss_scale is None else 1 / float(loss_scale)
             step = step._replace(scale=-scale if group["maximize"] else scale)
         rows.update(weights, moments, pattern, values, rule, step)
-        if weights is not p:
-            torch.autograd.graph.increment_version(p)
+        increment_version((p, *moments) if weights is p else (p, weights, *moments))
 
     def _dense_step(self, groups: list[Group]) -> None:
         for p in (p for group in groups for p in group["params"] if p.dtype in HALVES):

@@ -10,7 +10,6 @@ from .._primitives import calls, fused
 from .._primitives.pattern import Pattern
 from .._primitives.schemas import LIBRARY
 from .._torch.library import quickest
-from .._torch.state import is_symbolic
 
 # The rules, in the order of `Rule` in csrc/cpu/training/row_update.cpp. Their moments are:
 SGD = 0  # none, or the momentum
@@ -62,11 +61,11 @@ def update(
     weights: Tensor, moments: Sequence[Tensor], p: Pattern, values: Tensor, rule: int, step: Step
 ) -> None:
     """Update `weights` and `moments` in the rows where the gradient `p`, `values` has entries."""
-    tables = weights, *moments
-    is_packed = all(x.is_contiguous() and x.dtype is values.dtype for x in tables)
-    if is_packed and fused.serves(values) and not is_symbolic():
+    is_packed, dtype = True, values.dtype
+    for x in (weights, *moments):
+        is_packed = is_packed and x.is_contiguous() and x.dtype is dtype
+    if is_packed and fused.serves(values, in_graph=False):
         _NATIVE(weights, moments, p.indices, values, rule, step)
-        torch.autograd.graph.increment_version(tables)
     else:
         reference(weights, moments, p, values, rule, step)
 

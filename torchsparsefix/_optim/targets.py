@@ -10,6 +10,7 @@ from .._layouts.elements import elements
 from .._layouts.parts import COO, Parts
 from .._layouts.sampling import sample_dense
 from .._layouts.tensors import compressed_arrays, take_apart
+from .._prepared.matrix import Prepared, outline
 from .._primitives import calls
 from .._primitives.backends import is_gpu
 from .._primitives.faults import pattern_fault
@@ -23,10 +24,10 @@ class Target(NamedTuple):
     values: Tensor
 
 
-def stored_values(parameter: Tensor) -> Tensor:
-    """Return the dense tensor that holds a parameter's weights."""
-    if parameter.layout is torch.strided:
-        return parameter
+def _stored_values(parameter: Tensor) -> Tensor:
+    """Return the dense tensor that holds a sparse parameter's weights."""
+    if isinstance(parameter, Prepared):
+        return outline(parameter).values  # `values()` of a transpose is a copy
     return (
         coo_values(parameter.detach()) if parameter.is_sparse else compressed_arrays(parameter)[2]
     )
@@ -57,6 +58,8 @@ def of(parameter: Tensor, grad: Tensor) -> Target:
 
 
 def _checked(tensor: Tensor, name: str) -> Parts:
+    if isinstance(tensor, Prepared):
+        return outline(tensor)
     parts = take_apart(tensor.detach(), may_wait=True)
     require_valid(parts.pattern, name)
     return parts
@@ -64,7 +67,7 @@ def _checked(tensor: Tensor, name: str) -> Parts:
 
 def _stored_entries(parameter: Tensor, grad: Tensor) -> Target:
     """Treat each stored entry as a row."""
-    parts, weights = _checked(parameter, "a sparse parameter"), stored_values(parameter)
+    parts, weights = _checked(parameter, "a sparse parameter"), _stored_values(parameter)
     distinct, order, _ = calls.sort(parts.pattern)
     if distinct.count < parts.count:
         raise RuntimeError(
