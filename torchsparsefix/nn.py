@@ -119,8 +119,7 @@ class SparseLinear(_extras.ModuleWithIndices):
                 The layer takes the mask's blocks if it has any, and otherwise keeps its blocks.
                 A block is kept whole if any of its elements is chosen.
             optimizer: The optimizer that trains `values`. Each tensor in its state for them must
-                be a scalar or have their shape. One that is not given, and has stepped, follows
-                at its next step.
+                be a scalar or have their shape. One that has stepped follows even if not given.
 
         Raises:
             TypeError: If `mask` is no tensor.
@@ -140,23 +139,21 @@ class SparseLinear(_extras.ModuleWithIndices):
             raise RuntimeError(f"argument 'mask' must have shape {shape}, not {tuple(mask.shape)}")
         self._require_unsharded()
         _rewiring.require_untied(self)
-        if optimizer is not None:
-            if not any(x is values for group in optimizer.param_groups for x in group["params"]):
-                raise ValueError("argument 'optimizer' does not train this layer's values")
-            _rewiring.catch_up(optimizer)
+        if optimizer is not None and not any(
+            x is values for group in optimizer.param_groups for x in group["params"]
+        ):
+            raise ValueError("argument 'optimizer' does not train this layer's values")
         with _unobserved(), _torch.no_grad():
             old = self._checked().parts()
             new = _rewiring.chosen(mask, old)
             move = _rewiring.mover(old, new)
-            state = optimizer and _rewiring.moved_state(optimizer, values, values.shape, move)
+            states = _rewiring.moved_states(self, optimizer, move)
             kept, grad = move(values.detach()), None if values.grad is None else move(values.grad)
             self._leave_pattern()
             _extras.replace_data(values, kept)
             values.grad = grad
             self._set_pattern(new)
-        if optimizer is not None and state:
-            optimizer.state[values].update(state)
-            _rewiring.note(optimizer, self)
+        _rewiring.store_states(self, states)
 
     def to_dense(self) -> _Linear:
         """Return a `torch.nn.Linear` with copies of the same weight and bias.

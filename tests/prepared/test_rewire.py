@@ -76,6 +76,35 @@ def test_training_goes_on_as_for_a_masked_dense_layer(name, change):
     assert sparse.values is values
 
 
+@pytest.mark.parametrize("when", ["pre", "post"])
+def test_an_optimizer_that_is_not_passed_follows_a_rewire_in_its_hook(when):
+    (layer, optimizer), twin = trained(), trained()
+    getattr(optimizer, f"register_step_{when}_hook")(lambda *_: layer.rewire(B))
+    getattr(twin[1], f"register_step_{when}_hook")(lambda *_: twin[0].rewire(B, twin[1]))
+    step(layer, optimizer)
+    step(*twin)
+    assert_close(moments(layer, optimizer), moments(*twin))
+
+
+def test_a_weight_that_is_dropped_and_regrown_between_two_steps_has_no_moments():
+    layer, optimizer = trained()
+    before = moments(layer, optimizer)
+    layer.rewire(A > 2)
+    layer.rewire(A)
+    assert_close(moments(layer, optimizer), before * (A > 2))
+
+
+def test_rewire_takes_a_wrapper_that_only_forwards_to_an_optimizer():
+    class Wrapper(torch.optim.Optimizer):  # as Accelerate's
+        def __init__(self, inner):
+            self.state, self.param_groups = inner.state, inner.param_groups
+
+    layer, optimizer = trained()
+    before = moments(layer, optimizer)
+    layer.rewire(B, Wrapper(optimizer))
+    assert_close(moments(layer, optimizer), before * (B != 0))
+
+
 STORED = torch.sparse_coo_tensor([[3, 0, 0, 2], [0, 1, 1, 2]], [0.0, 1, -1, 5], (4, 4))
 CHOSEN = torch.tensor([[0, 1, 0, 0], [0, 0, 0, 0], [0, 0, 1, 0], [1, 0, 0, 0]]).bool()
 MASKS = {

@@ -196,6 +196,16 @@ def test_an_averaged_model_follows_the_layer(layer):
     assert_close(average(X), 2 * X @ A.T)
 
 
+def test_an_average_that_rounds_the_pattern_is_told_the_way_out():
+    layer = SparseLinear(torch.ones(1, 200))
+    update = torch.optim.swa_utils.get_ema_multi_avg_fn(0.9999)
+    average = torch.optim.swa_utils.AveragedModel(layer, multi_avg_fn=update, use_buffers=True)
+    for _ in range(2):
+        average.update_parameters(layer)
+    with pytest.raises(RuntimeError, match="use_buffers=False"):
+        average(torch.ones(200))
+
+
 @pytest.mark.sweep
 def test_export_takes_any_batch():
     model, x = SparseLinear(torch.eye(8), torch.ones(8)), torch.randn(8, 8)

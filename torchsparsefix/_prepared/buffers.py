@@ -104,7 +104,10 @@ def _blaming_the_buffers() -> Iterator[None]:
     try:
         yield
     except RuntimeError as error:
-        raise RuntimeError(f"the layer's buffers hold no valid pattern: {error}") from None
+        raise RuntimeError(
+            f"the layer's buffers hold no valid pattern: {error}. If this is a moving average of a "
+            "model, it must copy integer buffers and not average them (use_buffers=False)"
+        ) from None
 
 
 def checked(

@@ -20,8 +20,10 @@ from .._dispatch.gate import Entry, Gate
 from .._dispatch.mode import operator_of, sparse_mode
 from .._dispatch.record import OPERATORS
 from .._layouts.parts import Parts, Unsupported
+from .._operators.products.sparse_dense import tiled_linear
 from .._operators.reductions.segments import reduced_dims
-from .._torch.state import is_in_forward_mode, is_symbolic, is_tracing, is_tracked
+from .._torch.autograd import saved_hooks
+from .._torch.state import is_autocasting, is_in_forward_mode, is_symbolic, is_tracing, is_tracked
 from .._torch.subclass import map_instances, without_torch_function
 from .._torch.tracing import aten_name, may_break_graph, returns_tensors
 from . import writes
@@ -262,7 +264,16 @@ def matmul(p: Prepared, dense: Tensor) -> Any:
 
 
 def linear(x: Tensor, weight: Parts, bias: Tensor | None) -> Any:
-    """Compute `F.linear` with no autograd nodes between the weight and its values."""
+    """Compute `F.linear` with no autograd nodes between the weight and its values.
+
+    Operands that agree on the CPU skip the gate, which costs as much as a small layer's product.
+    """
+    dtype = weight.values.dtype
+    is_alike = x.is_cpu and x.dtype is dtype
+    is_alike = is_alike and (bias is None or (bias.is_cpu and bias.dtype is dtype))
+    is_usual = is_alike and not is_autocasting() and saved_hooks() is None
+    if is_usual and (out := tiled_linear(x, weight, bias)) is not None:
+        return out
     with without_torch_function():
         out = _gate("linear").enter(_NO_STOCK, (x, shell(weight), bias), {})
     return out if x.requires_grad else with_dense_gradient(out)  # the gate saw no values

@@ -65,7 +65,7 @@ def mover(old: Parts, new: Parts) -> Move:
     return lambda x: calls.gather(x.flatten(), sources.to(x.device)).view(size)
 
 
-def moved_state(optimizer: Optimizer, values: Tensor, size: torch.Size, move: Move) -> Any:
+def _moved_state(optimizer: Optimizer, values: Tensor, size: torch.Size, move: Move) -> Any:
     """Return the optimizer's state for `values`, with each tensor of their old `size` moved."""
 
     def follow(x: Tensor) -> Tensor:
@@ -76,6 +76,33 @@ def moved_state(optimizer: Optimizer, values: Tensor, size: torch.Size, move: Mo
     if isinstance(optimizer, torch.optim.LBFGS):  # it flattens all its parameters into one state
         raise _refusal(optimizer)
     return map_instances(Tensor, follow, optimizer.state.get(values, {}))
+
+
+def moved_states(layer: Any, given: Optimizer | None, move: Move) -> dict[Optimizer, Any]:
+    """Return the moved state of `given`, and of each optimizer that has taken a step on `layer`.
+
+    One that cannot follow raises here if it is `given`, and otherwise at its next step.
+    """
+    states, values = {}, layer.values
+    for optimizer in {given, *(x for x, layers in _STEPS.items() if layer in layers)}:
+        try:
+            if optimizer is not None:
+                _catch_up(optimizer)
+                states[optimizer] = _moved_state(optimizer, values, values.shape, move)
+        except RuntimeError:
+            if optimizer is given:
+                raise
+    return states
+
+
+def store_states(layer: Any, states: dict[Optimizer, Any]) -> None:
+    """Give the optimizers the result of `moved_states`, once `layer` has its new pattern."""
+    for optimizer, state in states.items():
+        if state:
+            optimizer.state[layer.values].update(state)
+    for optimizer in states:
+        if optimizer in _STEPS:  # a wrapper around an optimizer may take no hooks
+            _note(optimizer, layer)
 
 
 def _refusal(optimizer: Optimizer) -> RuntimeError:
@@ -90,17 +117,17 @@ def _marks(state: Any) -> list[tuple[Tensor, int | None]]:
     return [(x, version_of(x)) for x in tensors_in(state.values()) if x.dim()]
 
 
-def note(optimizer: Optimizer, layer: Any) -> None:
+def _note(optimizer: Optimizer, layer: Any) -> None:
     """Remember that the optimizer's state is for the pattern that the layer has now."""
     if optimizer not in _STEPS:
         _STEPS[optimizer] = weakref.WeakKeyDictionary()
-        optimizer.register_step_pre_hook(catch_up)
-        optimizer.register_state_dict_pre_hook(catch_up)
+        optimizer.register_step_pre_hook(_catch_up)
+        optimizer.register_state_dict_pre_hook(_catch_up)
     _STEPS[optimizer][layer] = layer._checked(), _marks(optimizer.state.get(layer.values, {}))
 
 
 @outside_the_graph
-def catch_up(optimizer: Optimizer, *arguments: Any) -> None:
+def _catch_up(optimizer: Optimizer, *arguments: Any) -> None:
     """Move the optimizer's state to the pattern of each layer that has changed since its step."""
     for layer, (then, marks) in list(_STEPS.get(optimizer, {}).items()):
         values = layer.values
@@ -110,8 +137,8 @@ def catch_up(optimizer: Optimizer, *arguments: Any) -> None:
         if is_untouched and marks and not _is_same(then, now):
             with unobserved():
                 move = mover(moved(then.parts(), now.device), now.parts())
-                state.update(moved_state(optimizer, values, then.size, move))
-        note(optimizer, layer)
+                state.update(_moved_state(optimizer, values, then.size, move))
+        _note(optimizer, layer)
 
 
 def _is_same(a: Checked, b: Checked) -> bool:
@@ -123,7 +150,7 @@ def _after_step(optimizer: Optimizer, *arguments: Any) -> None:
     for layer, values in _living_layers():
         # FSDP leaves a part of the values in a layer, and those fit no pattern.
         if optimizer.state.get(values) and values.shape[:1] == layer.col_indices.shape:
-            note(optimizer, layer)
+            _note(optimizer, layer)
 
 
 def _living_layers() -> list[tuple[Any, Any]]:
