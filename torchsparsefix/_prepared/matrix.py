@@ -32,7 +32,8 @@ from .contents import Contents
 ENTRIES: dict[str, Callable[..., Any]] = {}
 
 _DENSE_TYPES = (Tensor, torch.nn.Parameter)
-
+# These run the user's hooks and checkpoints, in which `__torch_function__` must stay on.
+_BACKWARD_PASSES = (torch.autograd.grad, torch.autograd.backward, Tensor.backward)
 _ARRAYS = ("_entries", "_pointers", "_columns", "_t_pointers", "_t_columns", "_t_order")
 
 
@@ -63,6 +64,8 @@ class Prepared(Traceable):
     @classmethod
     @hide_from_compiler
     def __torch_function__(cls, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func in _BACKWARD_PASSES and hasattr(torch.overrides, "redispatch_function"):
+            return torch.overrides.redispatch_function(func, types, args, kwargs or {})
         with without_torch_function():
             return ENTRIES["function"](func, args, kwargs or {})
 
@@ -293,11 +296,8 @@ def moved(parts: Parts, device: torch.device) -> Parts:
 
 def is_aligned(a: Parts, b: Parts) -> bool:
     """Return True if the values of two prepared matrices are known to pair up by position."""
-    return (
-        a.format == b.format
-        and isinstance(a.pattern, OwnedPattern)
-        and a.pattern.is_same(b.pattern)
-    )
+    p = a.pattern
+    return a.format == b.format and isinstance(p, OwnedPattern) and p.is_same(b.pattern)
 
 
 def values_at(source: Tensor, parts: Parts) -> Tensor:
