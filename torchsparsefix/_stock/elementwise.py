@@ -61,6 +61,8 @@ def _negates(a: Tensor, *, out: Tensor | None) -> bool:
 @serves("pow", "Real powers of COO that keep its dtype")
 def _raises_to(a: Tensor, exponent: Any, *, out: Tensor | None) -> bool:
     """That includes negative powers, which stock takes of the stored entries alone."""
+    if a.is_inference() and not torch.is_inference_mode_enabled():  # stock fails an assertion
+        return False
     is_real = isinstance(exponent, _REAL) and exponent != 0
     is_served = a.layout is COO and is_real and out is None and _maps(a, out=out)
     return is_served and torch.result_type(a, exponent) is a.dtype

@@ -138,3 +138,8 @@ def test_a_gpu_takes_our_column_sums_and_our_gradient_of_sparse_sum():
     events = profile.profiler.kineto_results.events()
     assert not [x for x in events if "_sparse_csr_sum" in x.name()]
     assert not [x for x in events if "scatter_reduce" in x.name() and x.dtypes()[0] == "bool"]
+
+
+def test_a_negative_norm_keeps_a_nan_beside_a_zero():
+    dense = torch.tensor([[math.nan, 0], [2, 0], [2, 2]])
+    assert_close(dense.to_sparse_csr().norm(-1, 1), dense.norm(-1, 1), equal_nan=True)

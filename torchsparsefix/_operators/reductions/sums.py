@@ -246,6 +246,7 @@ def _norms(segments: Segments, order: float) -> Tensor:
         return totals.pow(1 / order)
     # Zeros are kept out of the root, whose derivative there is infinite.
     is_zero = totals == 0 if order > 0 else segments.nonzeros() < segments.length
+    is_zero = is_zero & ~totals.isnan()
     return totals.masked_fill(is_zero, 1).pow(1 / order).masked_fill(is_zero, 0)
 
 

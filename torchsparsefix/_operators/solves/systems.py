@@ -62,7 +62,8 @@ def _as_one_matrix(a: Parts) -> Parts:
 def _solved(a: Parts, b: Tensor, system: System, receipt: Tensor) -> Tensor:
     if is_tracked(a.values) or is_tracked(b):
         return record(_SOLVE, a.values, b, a.pattern, system, receipt)  # type: ignore[no-any-return]
-    return solvers.solve(a, b, system, receipt)
+    with without_autograd():  # which cannot take views of values that inference mode made
+        return solvers.solve(a, b, system, receipt)
 
 
 def _forward(
