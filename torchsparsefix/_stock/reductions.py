@@ -44,6 +44,13 @@ def _is_linear(a: Tensor, dtype: torch.dtype | None) -> bool:
     return own is torch.float32 and dtype is torch.float64
 
 
+def _loses_dtype(a: Tensor, dim: Any, dtype: torch.dtype) -> bool:
+    """Return True if stock sums narrow integers over a dense dimension, which makes them int64."""
+    if is_inexact(dtype) or dtype is torch.int64 or not a.dense_dim():
+        return False
+    return any(x % a.dim() >= a.sparse_dim() for x in dim)
+
+
 @serves("sum", "`sum()` of all elements, on the CPU of a few", "SparseTensorMath.cpp")
 def _total(a: Tensor, *how: Any, dtype: Any = None, out: None) -> bool:
     if how:  # `dim` and `keepdim`, for the overload that has them
@@ -55,7 +62,7 @@ def _total(a: Tensor, *how: Any, dtype: Any = None, out: None) -> bool:
 
 @serves("sum", "`sum(dim)` of COO, but along one dimension of a CPU matrix", "SparseTensorMath.cpp")
 def _coo_sums(a: Tensor, dim: Any = None, *keepdim: bool, dtype: Any = None, out: None) -> bool:
-    if a.layout is not COO or not dim or not a.dim():
+    if a.layout is not COO or not dim or not a.dim() or (dtype and _loses_dtype(a, dim, dtype)):
         return False
     if is_gpu(a):
         return True
@@ -77,7 +84,7 @@ def _sparse_sums(a: Tensor, *dim: Any, dtype: Any = None, out: None) -> bool:
     """Its formula for `dim` refuses a dense gradient. Along `dim` it keeps an integer dtype."""
     if a.layout is not COO:
         return not is_sparse(a)
-    if dim and is_tracked(a):
+    if dim and (is_tracked(a) or _loses_dtype(a, dim[0], dtype or a.dtype)):
         return False
     if is_gpu(a) or (dim and not is_inexact(a.dtype)):
         return True

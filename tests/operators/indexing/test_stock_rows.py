@@ -143,3 +143,12 @@ def test_a_gpu_takes_our_column_sums_and_our_gradient_of_sparse_sum():
 def test_a_negative_norm_keeps_a_nan_beside_a_zero():
     dense = torch.tensor([[math.nan, 0], [2, 0], [2, 2]])
     assert_close(dense.to_sparse_csr().norm(-1, 1), dense.norm(-1, 1), equal_nan=True)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.int16], ids=str)
+def test_narrow_integers_are_summed_over_a_dense_dimension(dtype):
+    dense = torch.arange(12).view(2, 2, 3)
+    a = dense.to_sparse(1)
+    assert_equal(a.sum(-1, dtype=dtype), dense.sum(-1, dtype=dtype))
+    assert_equal(a.sum((0, 1), dtype=dtype), dense.sum((0, 1), dtype=dtype))
+    assert_equal(torch.sparse.sum(a.to(dtype), 1), dense.to(dtype).sum(1))
