@@ -10,6 +10,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch.testing import assert_close
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 from torchsparsefix.geometric import accelerate
@@ -74,6 +75,12 @@ def with_a_hook(i, j, w):
     return j * w
 
 
+def with_a_hook_and_a_custom_function(i, j, w):
+    scaled = j * w
+    j.register_hook(lambda grad: grad * 3)
+    return Doubling.apply(j, False) + Doubling.apply(scaled, False)
+
+
 FORMED = {
     "difference": lambda i, j, w: (j - i).relu(),
     "product of the ends": lambda i, j, w: i * j,
@@ -88,11 +95,15 @@ FORMED = {
     "view": written_through_a_view,
     "no_grad": first_used_without_gradients,
     "hook": with_a_hook,
+    "hook and custom function": with_a_hook_and_a_custom_function,
+    "new of a size": lambda i, j, w: j.new(j.size()).fill_(2) * j * w,
+    "detached in place": lambda i, j, w: (i * j).sum(1, keepdim=True).detach_() * j * w,
     "custom function": lambda i, j, w: Doubling.apply(j * w, False),
     "custom function in place": lambda i, j, w: Doubling.apply(j, True) * w,
     "custom function after a write": written_and_then_hidden,
     "checkpoint": lambda i, j, w: checkpoint(torch.sin, j * w, use_reentrant=False),
     "checkpoint of a product": lambda i, j, w: checkpoint(torch.mul, j, w, use_reentrant=False),
+    "hook in a checkpoint": lambda *args: checkpoint(with_a_hook, *args, use_reentrant=False),
     "NumPy": lambda i, j, w: w * torch.from_numpy(j.detach().numpy()),
     "copies": lambda i, j, w: w * pickle.loads(pickle.dumps(copy.deepcopy(j.detach()))),
 }
@@ -232,14 +243,34 @@ def test_inference_is_unchanged(mode, message):
         lambda out, j: j.retain_grad(),
         lambda out, j: j.register_hook(print),
         lambda out, j: torch.autograd.grad(out.sum(), [j], allow_unused=True),
+        lambda out, j: out.sum().backward(inputs=[j]),
     ],
 )
-def test_asking_too_late_for_the_gradient_of_fused_messages_raises(ask):
+@pytest.mark.parametrize("use", [torch.mul, lambda j, w: Doubling.apply(j * w, False)])
+def test_asking_too_late_for_the_gradient_of_fused_messages_raises(ask, use):
     kept = []
     with accelerate():
-        out = program(Layer(lambda i, j, w: kept.append(j) or j * w))[0]()
+        out = program(Layer(lambda i, j, w: kept.append(j) or use(j, w)))[0]()
     with pytest.raises(RuntimeError, match=r"call retain_grad\(\) on them inside message"):
         ask(out, kept[0])
+
+
+@pytest.mark.parametrize("holder", [lambda x: x, lambda x: [x], lambda x: {"rows": x}])
+@pytest.mark.parametrize("name", ["two factors", "dot product"])
+def test_messages_that_the_layer_stores_give_their_gradient_later(name, holder):
+    def message(i, j, w):
+        layer.stored = holder(j)
+        return FUSED[name](i, j, w)
+
+    layer = Layer(message)
+    call, _ = program(layer)
+
+    def gradient():
+        return torch.autograd.grad(call().square().sum(), tree_leaves(layer.stored))
+
+    expected = gradient()
+    with accelerate():
+        assert_close(gradient(), expected)
 
 
 @pytest.mark.parametrize("aggr", ["sum", "max"])

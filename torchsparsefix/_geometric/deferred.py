@@ -57,6 +57,9 @@ class Deferred(Wrapper):
     _modes: tuple[bool, bool, Any]  # what `_modes()` gave when it was made
     _node: Any  # its `grad_fn`, unless a custom function has written to it since
     _history: Any  # the `grad_fn` that the elements had when `_node` last described them
+    _layer: "weakref.ref[Any]"  # the one that gathered the rows
+    _skips_elements = True  # whether `_node` still leads straight to the formula's operands
+    _may_be_saved = False  # whether it has been used inside a checkpoint
     _is_bypassed = False  # whether some gradient will reach the nodes' rows without passing here
 
     @staticmethod
@@ -66,26 +69,34 @@ class Deferred(Wrapper):
         out._modes, out._node = _modes(), out.grad_fn
         for parent in parents:
             parent._derived.append(weakref.ref(out))
+            out._layer = parent._layer
         return out
 
     def formed(self) -> Tensor:
         """Return the ordinary tensor that this one stands for."""
-        for parent in self._parents:
-            parent.formed()
-        if self._replay is not None:
-            with _restored(*self._modes):
-                self._elements = self._replay()
-            self._history = self._elements.grad_fn
-            self._replay, self.messages, self._parents = None, None, ()
-            for derived in self._derived:  # before anything can write to these elements
-                if (tensor := derived()) is not None:
-                    tensor.formed()
+        if self._skips_elements and is_inside_an_operator():  # which has taken the node already
+            self.mark_bypassed()
+        self._may_be_saved |= saved_hooks() not in (None, self._modes[2])
+        self._form()
         if self.grad_fn is not self._node:  # a custom function has marked it as written to
             with _restored(*self._modes):
                 self._elements, self._node = record(_ADOPT, self, [self._elements]), self.grad_fn
             self._history = self._elements.grad_fn
         self.follow_writes()
         return self._elements
+
+    def _form(self) -> None:
+        for parent in self._parents:
+            parent._form()
+        if self._replay is None:
+            return
+        with _restored(*self._modes):
+            self._elements = self._replay()
+        self._replay, self.messages, self._parents = None, None, ()
+        self._history = self._elements.grad_fn
+        for derived in self._derived:  # before anything can write to these elements
+            if (tensor := derived()) is not None:
+                tensor._form()
 
     def follow_writes(self) -> None:
         """Make this tensor's node lead to the elements, if autograd has recorded a write there."""
@@ -96,14 +107,43 @@ class Deferred(Wrapper):
                 "under geometric.accelerate(), messages that were written to through a view cannot "
                 "go straight to a custom autograd function or TorchScript; pass `messages.clone()`"
             )
+        self._lead_to_elements()
+
+    def _lead_to_elements(self) -> None:
         with _restored(True, False, None):
             record(_FOLLOW, self, self._elements)
         self._node, self._history = self.grad_fn, self._elements.grad_fn
+        self._skips_elements = False
+
+    def watch(self) -> None:
+        """Make the gradient that a custom function gives pass the hooks on the elements.
+
+        This counts as a write, which would spoil a checkpoint that has saved the tensor. So it
+        waits for a hook, and spares such a tensor.
+        """
+        self.formed()
+        if self._skips_elements and self.requires_grad and not self._may_be_saved:
+            self._lead_to_elements()
+        for derived in self._derived:
+            if (tensor := derived()) is not None:
+                tensor.watch()
 
     def formula(self) -> Messages | None:
         """Return the messages, if working on them now is the same as working on the elements."""
         is_current = self._modes == _modes() and self.grad_fn is self._node and is_eager()
         return self.messages if is_current else None
+
+    def is_kept(self) -> bool:
+        """Return True if the layer stores this tensor or a parent, and may want its gradient."""
+        if not self.requires_grad or (layer := self._layer()) is None:
+            return False
+        for attribute in vars(layer).values():
+            items = attribute.values() if isinstance(attribute, dict) else attribute
+            if attribute is self or (
+                isinstance(attribute, dict | list | tuple) and any(x is self for x in items)
+            ):
+                return True
+        return any(parent.is_kept() for parent in self._parents)
 
     def mark_bypassed(self) -> None:
         """Note that a result was computed from the formula."""
@@ -126,9 +166,12 @@ class Deferred(Wrapper):
                 if result is not None:
                     return result
             elif function in _GRADIENT_READERS:
-                _require_gradients(args[_GRADIENT_READERS[function]])
+                place = _GRADIENT_READERS[function]
+                _require_gradients(args[place] if isinstance(place, int) else options.get(place))
+                if place == 0 and not is_inside_an_operator():
+                    args[0].watch()
             given = [x for x in leaves_of((args, options)) if isinstance(x, Deferred)]
-            args, options = map_instances(Deferred, Deferred.formed, (args, options))
+            args, options = _all_formed((args, options))
         result = function(*args, **options)
         with without_torch_function():
             for tensor in given:
@@ -145,8 +188,13 @@ class Deferred(Wrapper):
         cls, function: Function, types: Any, args: Sequence[Any] = (), options: Any = None
     ) -> Any:
         with without_torch_function():
-            args, options = map_instances(Deferred, Deferred.formed, (args, options or {}))
+            args, options = _all_formed((args, options or {}))
         return function(*args, **options)
+
+
+def _all_formed(arguments: Any) -> Any:
+    """Form the deferred tensors. A size must not become a tuple, which `new` would take as data."""
+    return map_instances(Deferred, Deferred.formed, arguments, lambda x: type(x) is torch.Size)
 
 
 def _modes() -> tuple[bool, bool, Any]:
@@ -171,19 +219,21 @@ def _detach(tensor: Tensor) -> Tensor:
     return tensor.detach()
 
 
-# The calls that ask for a tensor's gradient, with the position of that argument.
-_GRADIENT_READERS: dict[Function, int] = {
+# The calls that ask for a tensor's gradient, with the position or name of that argument.
+_GRADIENT_READERS: dict[Function, int | str] = {
     Tensor.retain_grad: 0,
     Tensor.register_hook: 0,
     torch.autograd.grad: 1,
+    torch.autograd.backward: "inputs",
+    Tensor.backward: "inputs",
 }
 
 
 def _require_gradients(tensors: Any) -> None:
     if any(isinstance(x, Deferred) and x._is_bypassed for x in leaves_of(tensors)):
         raise RuntimeError(
-            "geometric.accelerate() has aggregated these messages without forming them, so they "
-            "get no gradient; call retain_grad() on them inside message()"
+            "geometric.accelerate() has used these messages without forming them, so they get no "
+            "gradient; call retain_grad() on them inside message(), before their first use"
         )
 
 
@@ -213,12 +263,14 @@ _LINK = Rule(_link, _link_gradients, calls_autograd=True)
 _ADOPT = Rule(lambda ctx, deferred, elements: elements[0].detach(), lambda ctx, grad: (grad,))
 
 
-def gather(source: Tensor, index: Tensor, dim: int) -> Tensor:
+def gather(layer: Any, source: Tensor, index: Tensor, dim: int) -> Tensor:
     """Put off ``source.index_select(dim, index)``, for valid indices."""
     messages = Messages.gathered(source, index, dim)
     (table,), (copy,) = messages.tables, messages.indices
     with without_torch_function():
-        return Deferred.of(messages, lambda: messages.from_rows(table).index_select(dim, copy))
+        out = Deferred.of(messages, lambda: messages.from_rows(table).index_select(dim, copy))
+    out._layer = weakref.ref(layer)
+    return out
 
 
 # By torch function: a rule that takes the function and its arguments, and returns the result, or

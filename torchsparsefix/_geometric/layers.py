@@ -94,7 +94,7 @@ def _deferring(theirs: Method, index_class: Any) -> Method:
             is_ours = (defers or _is_narrow(src, rows, dim)) and not _is_observed(self)
             if is_ours and deferred.is_valid(rows, src.shape[dim], src.device):
                 return (
-                    deferred.gather(src, rows, dim % src.dim())
+                    deferred.gather(self, src, rows, dim % src.dim())
                     if defers
                     else narrow.take(src, rows)
                 )

@@ -105,11 +105,12 @@ def _summed(
     kept = rank - len(dims)
     if kept < 1 or sorted(x + rank * (x < 0) for x in dims) != [*range(kept, rank)]:
         return None
-    if (sums := messages.summed(kept)) is None:
+    if tensor.is_kept() or (sums := messages.summed(kept)) is None:
         return None
     tensor.mark_bypassed()
-    sums = sums / (tensor.numel() // sums.numel()) if function.__name__ == "mean" else sums
-    return sums[(..., *[None] * len(dims))] if keepdim else sums
+    sums = sums[(..., *[None] * len(dims))] if keepdim else sums
+    # PyTorch's result is no view, and a view refuses `detach_` and some writes.
+    return sums / (tensor.numel() // sums.numel()) if function.__name__ == "mean" else sums.clone()
 
 
 def _reduced(source: Any, targets: Tensor, dim: int, initial: Tensor, reduce: str) -> Tensor | None:
@@ -122,6 +123,7 @@ def _reduced(source: Any, targets: Tensor, dim: int, initial: Tensor, reduce: st
         and initial.shape[:along] + initial.shape[along + 1 :] == messages.row_shape
         and (initial.dtype, initial.device) == (messages.dtype, source.device)
         and targets.shape == (messages.edges,)
+        and not source.is_kept()
         and is_valid(targets, initial.shape[along], source.device)
     )
     result: Tensor | None = messages.reduced(targets, initial, reduce) if fits else None
