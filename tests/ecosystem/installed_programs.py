@@ -61,6 +61,35 @@ def test_the_packages_look_installed():
     assert alias.get_diag().tolist() == [2, 3]
 
 
+def test_torch_scatter_has_its_operators():
+    x, index, ptr = torch.randn(4, 2, requires_grad=True), tensor([0, 0, 2, 2]), tensor([0, 1, 4])
+    for name, arguments in (
+        ("scatter_max", (x, index, 0, None, 5)),
+        ("scatter_mul", (x, index, 0, None, None)),
+        ("segment_mean_coo", (x, index, None, None)),
+        ("segment_min_csr", (x, ptr, None)),
+        ("gather_csr", (x[:2], ptr, None)),
+    ):
+        got, want = (getattr(p, name)(*arguments) for p in (torch.ops.torch_scatter, torch_scatter))
+        assert_close(got, want)
+        assert_close(*(torch.autograd.grad(y[0].sum(), x, retain_graph=True) for y in (got, want)))
+    out = torch.ones(3, 2)
+    torch.ops.torch_scatter.scatter_sum(x, index, 0, out, None)
+    assert_close(out, torch.ones(3, 2).index_add(0, index, x))
+
+
+@pytest.mark.parametrize("shapes", [((3,), (3,)), ((3,), ()), ((2, 1), (3,))], ids=str)
+def test_spmm_takes_values_by_batch_and_indices_as_a_pair(shapes):
+    row, col = torch.randint(4, (9,)), torch.randint(5, (9,))
+    value = torch.randn(*shapes[0], 9, requires_grad=True)
+    x = torch.randn(*shapes[1], 5, 2, requires_grad=True)
+    got = torch_sparse.spmm((row, col), value, 4, 5, x)
+    want = utils.scatter(x[..., col, :] * value[..., None], row, -2, 4)
+    assert_close(got, want)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), (value, x)) for y in (got, want)))
+    assert SparseTensor.from_edge_index([row, col]) == SparseTensor(row=row, col=col)
+
+
 def file_of_the_real_package(is_zip=True, **arrays):
     """Save objects with the real classes' names and attributes."""
     classes = {

@@ -45,6 +45,15 @@ def test_reductions_and_their_gradients(reduce, shape):
     assert_close(*(torch.autograd.grad(y.sin().sum(), src) for y in (got, want)))
 
 
+def test_a_sum_goes_into_the_corner_of_a_larger_out():
+    src, index = torch.randn(2, 6, 3, requires_grad=True), torch.randint(4, (2, 6, 3))
+    out = torch.randn(3, 5, 4)
+    want = out.scatter_add(1, index, src)
+    assert s.scatter_sum(src, index, -2, out) is out
+    assert_close(out, want)
+    assert_close(*(torch.autograd.grad(y.sin().sum(), src) for y in (out, want)))
+
+
 @pytest.mark.parametrize("shape", INDEX_SHAPES[:3], ids=str)
 def test_deviation_and_log_sum_exp(shape):
     src, index = torch.randn(2, 6, 3).double() + 1000, torch.randint(3, shape)

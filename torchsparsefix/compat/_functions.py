@@ -23,8 +23,14 @@ def ordinary(index: Tensor) -> Tensor:
     return torch.empty(index.shape, dtype=index.dtype, device=index.device).copy_(index)
 
 
+def stacked(index: Tensor | tuple[Tensor, Tensor] | list[Tensor]) -> Tensor:
+    """Join rows and columns that are given as a pair, which torch_sparse takes as well."""
+    return torch.stack(index) if isinstance(index, (tuple, list)) else index
+
+
 def checked_pattern(name: str, index: Tensor, value: Tensor | None, m: int, n: int) -> Pattern:
     """Return the pattern of a 2 x entries argument, or say what is wrong with it."""
+    index = stacked(index)
     if index.dim() != 2 or index.shape[0] != 2 or index.dtype not in (torch.int32, torch.int64):
         raise RuntimeError(
             f"argument '{name}' must be int32 or int64 of shape (2, entries), "
@@ -133,7 +139,7 @@ def spspmm(
         ("indexB", indexB, valueB, (k, n)),
     ):
         pattern = checked_pattern(name, index, value, *shape)
-        value = index.new_ones(index.shape[1], dtype=dtype) if value is None else value
+        value = pattern.indices.new_ones(pattern.count, dtype=dtype) if value is None else value
         operands.append(Parts(COO, shape, pattern, value))
     product = elements(sparse_sparse(*operands))
     return product.pattern.indices, product.values if given else None

@@ -9,9 +9,9 @@ _is_installed = False
 def install() -> None:
     """Make ``import torch_sparse`` and ``import torch_scatter`` give our stand-ins.
 
-    Neither package has to be installed. Their submodules, ``torch.ops.torch_sparse`` and files that
-    hold a `torch_sparse.SparseTensor` work too. METIS, HGT and ego sampling, and TorchScript are
-    left out, and raise an error that says so. A second call does nothing.
+    Neither package has to be installed. Their submodules, their operators in `torch.ops` and files
+    that hold a `torch_sparse.SparseTensor` work too. METIS, HGT and ego sampling, and TorchScript
+    are left out, and raise an error that says so. A second call does nothing.
 
     Raises:
         RuntimeError: If one of the two packages or PyTorch Geometric has been imported already.

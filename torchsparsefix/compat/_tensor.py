@@ -13,6 +13,7 @@ from .._primitives.indexing import expand
 from . import _arithmetic, _sampling, _structure
 from ._base import Stored
 from ._entries import Sizes, require_layout
+from ._functions import stacked
 from ._storage import SparseStorage
 
 Triple = tuple[Tensor, Tensor, Tensor | None]
@@ -80,6 +81,7 @@ class SparseTensor(Stored):
         trust_data: bool = False,
     ) -> SparseTensor:
         """Make a matrix from rows and columns in one tensor of shape (2, entries)."""
+        edge_index = stacked(edge_index)
         if edge_index.dim() != 2 or len(edge_index) != 2:
             raise RuntimeError(f"edge_index must be 2 x entries, not {tuple(edge_index.shape)}")
         return cls(edge_index[0], None, edge_index[1], edge_attr, sparse_sizes, is_sorted)

@@ -10,7 +10,7 @@ import torch
 from .. import _arithmetic, _functions, _storage, _structure
 from .._storage import SparseStorage
 from .._tensor import SparseTensor
-from . import functions, groups, operators, scatter, scripting, segments
+from . import functions, groups, operators, scatter, scatter_operators, scripting, segments
 
 Names = dict[str, Any]
 
@@ -67,8 +67,8 @@ def _torch_sparse() -> dict[str, Names]:
     }
     modules = {path: _pick(SparseTensor, names) for path, names in methods.items()}
     modules["transpose"] |= _pick(_functions, "transpose")
-    modules |= {name: _pick(_functions, name) for name in ("coalesce", "spmm", "spspmm")}
-    modules |= {name: _pick(functions, name) for name in ("eye", "spadd")}
+    modules |= {name: _pick(_functions, name) for name in ("coalesce", "spspmm")}
+    modules |= {name: _pick(functions, name) for name in ("eye", "spadd", "spmm")}
     modules |= {
         "storage": _pick(_storage, "SparseStorage"),
         "tensor": {"SparseTensor": SparseTensor},
@@ -110,6 +110,7 @@ def register() -> None:
         for name, member in modules[""].items()
     )
     operators.register()
+    scatter_operators.register()
     torch.serialization.add_safe_globals(
         [
             (SparseTensor, "torch_sparse.tensor.SparseTensor"),

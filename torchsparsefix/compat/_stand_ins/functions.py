@@ -5,7 +5,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .. import _arithmetic
+from ..._geometric import products
+from .. import _arithmetic, _functions
 from .._functions import checked_pattern, coalesce
 from .._tensor import SparseTensor
 from .operators import extreme_product
@@ -16,6 +17,22 @@ Pair = tuple[Tensor, Tensor]
 def eye(m: int, dtype: torch.dtype | None = None, device: Any = None) -> Pair:
     """Return the positions and the values of the identity with `m` rows."""
     return torch.arange(m, device=device).repeat(2, 1), torch.ones(m, dtype=dtype, device=device)
+
+
+def spmm(index: Tensor, value: Tensor, m: int, n: int, matrix: Tensor) -> Tensor:
+    """Do as `compat.spmm`. Values of shape (..., entries) give each batch its own matrix."""
+    if value.dim() < 2:
+        return _functions.spmm(index, value, m, n, matrix)
+    pattern = checked_pattern("index", index, value.movedim(-1, 0), m, n)
+    matrix = matrix[:, None] if matrix.dim() == 1 else matrix
+    if matrix.shape[-2] != n:
+        raise RuntimeError(f"cannot multiply a {m} x {n} matrix by a {tuple(matrix.shape)} tensor")
+    batch = torch.broadcast_shapes(value.shape[:-1], matrix.shape[:-2])
+    dtype = torch.promote_types(value.dtype, matrix.dtype)
+    heads = value.expand(*batch, -1).movedim(-1, 0).flatten(1)
+    rows = matrix.expand(*batch, -1, -1).movedim(-2, 0)
+    out = products.spmm(pattern, heads.to(dtype), rows.flatten(1).to(dtype))
+    return out.view(m, *rows.shape[1:]).movedim(0, -2).contiguous()
 
 
 def spadd(

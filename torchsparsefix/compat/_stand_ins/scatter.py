@@ -42,10 +42,21 @@ def _written(result: Tensor, out: Out) -> Tensor:
     return result if out is None else out.copy_(result)
 
 
+def _corner(out: Tensor, src: Tensor, dim: int) -> Tensor:
+    """Cut `out` to the sizes of `src`, except along `dim`."""
+    for other, (have, need) in enumerate(zip(out.shape, src.shape, strict=False)):
+        if have > need and dim not in (other, other - src.dim()):
+            out = out.narrow(other, 0, need)
+    return out
+
+
 def scatter_sum(
     src: Tensor, index: Tensor, dim: int = -1, out: Out = None, dim_size: Size = None
 ) -> Tensor:
-    """Sum each group."""
+    """Sum each group. `out` may be larger than `src` in the other dimensions too."""
+    if out is not None and (corner := _corner(out, src, dim)) is not out:
+        scatter_sum(src, index, dim, corner)
+        return out
     groups = _groups(src, index, dim, out, dim_size)
     if out is None:
         return groups.sum(src)
