@@ -82,7 +82,11 @@ class SparseLinear(_extras.ModuleWithIndices):
         shape = self.out_features, self.in_features
         if _torch.compiler.is_compiling() or _buffers.is_traced(self._arrays()):
             return _buffers.TracedWeight(self.crow_indices, self.col_indices, self.values, shape)
-        return _matrix.holding(self._checked().pattern, shape, self.values)
+        checked = self._checked()
+        weight = _matrix.holding(checked.pattern, shape, self.values)
+        if (node := weight.grad_fn) is not None:
+            node.register_prehook(checked.refuse_if_replaced)
+        return weight
 
     def forward(self, input: _Tensor) -> _Tensor:
         """Apply the layer.
@@ -347,8 +351,14 @@ def densify(model: _Module) -> _Module:
         >>> torchsparsefix.nn.densify(model)[0]
         Linear(in_features=2, out_features=2, bias=False)
     """
-    twins: _Any = {x: x.to_dense() for x in model.modules() if type(x) is SparseLinear}
-    for layer, twin in twins.items():
-        twin.bias = layer.bias
-        _extras.hand_over_hooks(layer, twin)
+    from torch.nn.utils import prune
+
+    twins: _Any = {}
+    for layer in [x for x in model.modules() if type(x) is SparseLinear]:
+        for name in ("values", "bias"):
+            if hasattr(layer, f"{name}_orig") and hasattr(layer, f"{name}_mask"):
+                prune.remove(layer, name)  # its hook could not run on the new layer
+        twins[layer] = layer.to_dense()
+        twins[layer].bias = layer.bias
+        _extras.hand_over_hooks(layer, twins[layer])
     return _swap(model, twins)

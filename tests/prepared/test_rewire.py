@@ -5,6 +5,7 @@ import copy
 import pytest
 import torch
 from torch import nn
+from torch.nn.utils import prune
 from torch.testing import assert_close
 
 from torchsparsefix import optim, prepare
@@ -206,6 +207,14 @@ def test_a_change_between_the_passes_is_refused(change, mask):
             loss.backward()
 
 
+def test_a_change_between_the_passes_is_refused_for_a_product_with_the_weight():
+    layer = SparseLinear(A)
+    loss = (X @ layer.weight.T).sum()
+    layer.rewire(B)
+    with pytest.raises(RuntimeError, match="pattern changed"):
+        loss.backward()
+
+
 def test_tied_values_are_refused():
     layer, other = SparseLinear(A), SparseLinear(A)
     other.values = layer.values
@@ -253,6 +262,13 @@ def test_densify_undoes_sparsify():
     handle.remove()
     model(X)
     assert calls == [1] and type(densify(SparseLinear(A))) is nn.Linear
+
+
+@pytest.mark.parametrize("name", ["values", "bias"])
+def test_densify_applies_the_masks_of_prune(name):
+    layer = prune.l1_unstructured(SparseLinear(A, torch.arange(4.0)), name, 0.5)
+    expected = layer(X)
+    assert_close(densify(layer)(X), expected)
 
 
 def test_sparsify_says_when_a_model_has_no_linear_layer():
