@@ -4,7 +4,7 @@ Each takes the arguments of its namesake in `torch.optim`, which it subclasses.
 
 - A dense gradient gets torch.optim's update.
 - A sparse gradient updates the rows that it touches and no others, their moments and weight decay
-  included. On the CPU that is one threaded pass, whose cost does not depend on the table's size.
+  included. On the CPU that is one threaded pass, whose work follows the ids and not the table.
 - A sparse parameter is trained at its stored entries.
 """
 

@@ -38,6 +38,8 @@ from .grid import copy_of, is_sparse, leaves
 
 OVERLOADS = aten_samples.overloads()
 FAR = 1 << 40
+# An unsorted row stays stock's view, with stock's flag, since programs write through it.
+KEEP_STOCKS_FLAG = {("select", "unsorted")}
 
 
 def _set(array, position, value):
@@ -211,7 +213,9 @@ def _untidy_faults(base, overload, sample, form):
         )
         if not all(map(_is_valid, filter(is_sparse, got))):
             yield f"{pattern} indices give an invalid tensor"
-        elif any(map(_has_false_flag, filter(is_sparse, got))):
+        elif (base, pattern) not in KEEP_STOCKS_FLAG and any(
+            map(_has_false_flag, filter(is_sparse, got))
+        ):
             yield f"{pattern} indices give a false is_coalesced flag"
         elif is_compared and want is not None and not _agree(got, want):
             yield f"{pattern} indices give other elements"

@@ -41,11 +41,17 @@ def is_canonical(a: Tensor | Pattern) -> bool | None:
         return None
 
 
+def _are_distinct(positions: Tensor) -> bool:
+    return len(positions.unique()) == len(positions)
+
+
 def _selects_line(a: Tensor, dim: int, index: int) -> bool:
     """Return True if stock is right for one row or column of an unbatched compressed tensor.
 
     It makes a view of the values, and refuses entries that are not evenly spaced there. It follows
-    the pointers unchecked, and says that the result is coalesced even if it is not.
+    the pointers unchecked, and says that the result is coalesced even if it is not. That is wrong
+    for repeats. A row that is only unsorted keeps the view, since programs write through it, and
+    the flag, without which `values()` raises.
     """
     pointers, indices, values = compressed_arrays(a)
     height, width = (values.size(1 + dim), values.size(2 - dim)) if a.layout in BLOCKED else (1, 1)
@@ -56,17 +62,23 @@ def _selects_line(a: Tensor, dim: int, index: int) -> bool:
         if pointers.dtype is not indices.dtype or (count > 2 and (steps != steps[0]).any()):
             return False
         step, is_right = int(steps[0]) if count > 1 else 1, is_gpu(a) or is_canonical(a)
+        if is_right is False:
+            is_right = _are_distinct(torch.searchsorted(pointers.contiguous(), places, right=True))
     elif is_gpu(a):
         count, is_right = len(indices), True
     else:
         start, end = pointers[line : line + 2].tolist() if line + 1 < len(pointers) else (1, 0)
+        if not 0 <= start <= end <= len(indices):
+            return False
         across = Pattern(None, indices[None, start:end].long(), (a.size(1 - dim) // width,))
-        count, is_right = end - start, 0 <= start <= end <= len(indices) and is_canonical(across)
+        count, is_right = end - start, is_canonical(across)
+        if is_right is False:
+            is_right = _are_distinct(across.indices[0])
     is_view = width == 1 or count < 2 or step * values.stride(0) == width * values.stride(2 - dim)
     return bool(is_right and is_view)
 
 
-@_moves("select", "`a[i]` of COO; of a compressed batch, a dense dimension or a sorted row")
+@_moves("select", "`a[i]` of COO; of a compressed batch, dense dimension or row without repeats")
 def _select(a: Tensor, dim: int, index: int, *, out: None) -> bool:
     if is_tracked(a):
         return False

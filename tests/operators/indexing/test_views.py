@@ -199,3 +199,17 @@ def test_selected_rows_of_a_broken_matrix_name_the_fault(pointers, columns):
 def test_selecting_rows_of_csr_reads_no_other_row():
     a = torch.sparse_csr_tensor([0, 1, 2], [1, 99], [1.0, 2.0], (2, 2), check_invariants=False)
     assert a[:1].to_dense().tolist() == a[torch.tensor([0])].to_dense().tolist() == [[0, 1]]
+
+
+def test_a_write_through_an_unsorted_row_arrives_as_in_stock():
+    a = torch.sparse_csr_tensor([0, 2, 4], [2, 0, 1, 0], [1.0, 2.0, 4.0, 8.0], (2, 3))
+    a[0].values().mul_(2)
+    for row in a:
+        row.div_(2)
+    assert a.values().tolist() == [1, 2, 2, 4]
+    assert (a[0] * a[1]).to_dense().tolist() == [8, 0, 0]  # the row's false flag misleads no call
+
+
+def test_a_row_with_repeats_is_summed():
+    a = torch.sparse_csr_tensor([0, 3], [2, 0, 2], [1.0, 2.0, 4.0], (1, 3))
+    assert (a[0].indices().tolist(), a[0].values().tolist()) == ([[0, 2]], [2, 5])
