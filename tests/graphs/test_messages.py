@@ -349,3 +349,12 @@ def test_messages_are_freed_without_the_garbage_collector():
         assert seen[0]() is None
     finally:
         gc.enable()
+
+
+def test_assigning_messages_as_data_raises_and_does_not_crash():
+    def message(i, j, w):
+        torch.empty(0).data = j
+        return j
+
+    with accelerate(), pytest.raises(RuntimeError, match="incompatible tensor type"):
+        program(Layer(message))[0]()

@@ -23,6 +23,7 @@ from ..._torch.arrays import new_compressed
 from ..._torch.library import Stock
 from ..._torch.modules import SHALLOW_COPY_TEST, is_compressed
 from ..._torch.state import hide_from_compiler
+from ..._torch.subclass import Wrapper
 from ..indexing.entries import result_of
 
 
@@ -66,6 +67,8 @@ def _shallow_copy_test(stock: Stock) -> Function:
     @hide_from_compiler
     def test(*args: Any) -> bool:
         a, b = args[-2:]
+        if isinstance(b, Wrapper) and not isinstance(a, Wrapper):  # it has no memory to hand over
+            return False
         is_both = is_compressed(a) and is_compressed(b)
         if is_both and not (has_equal_arrays(a, b) or _assignment_takes_arrays()):
             return False
