@@ -1,6 +1,6 @@
 """A row of the benchmark: its cases, its baseline and the speed-up that it aims for."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -47,10 +47,10 @@ class Row:
 def make_row(
     key: str,
     title: str,
-    build: Callable[..., Case] | dict[str, Callable[..., Case]],
+    build: Callable[..., Case] | Mapping[str, Callable[..., Case]],
     least: float = 0.9,
     baseline: Baseline = _STOCK,
     **targets: Target,
 ) -> Row:
-    variants = build if isinstance(build, dict) else {"": build}
+    variants = dict(build) if isinstance(build, Mapping) else {"": build}
     return Row(key, title, variants, targets or {"cpu": Target()}, least, baseline)

@@ -266,8 +266,8 @@ def measure_together(cases: list[tuple[Case, Timing]], effort: Effort, device: s
     gc.disable()
     try:
         for done in range(effort.rounds):
-            for slot, context in enumerate((patched, contextlib.nullcontext)):
-                with context():
+            for slot in (0, 1):
+                with contextlib.nullcontext() if slot else patched():
                     for number, (case, timing) in enumerate(cases):
                         contender = case.contenders[slot]
                         if not done and contender.name == OURS:
