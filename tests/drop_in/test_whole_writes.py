@@ -45,16 +45,20 @@ def _is_interrupted(moment, write, *operands):
     return False
 
 
+def _elements(tensor):
+    return read(tensor).elements.tolist()
+
+
 def _interrupt_everywhere(write, old, other):
     """In a thread of its own, since an interrupt can leave a thread's grad mode switched."""
-    outcomes = [read(t).elements for t in (old, write(old.to_dense().clone(), other.to_dense()))]
+    outcomes = [_elements(t) for t in (old, write(old.to_dense().clone(), other.to_dense()))]
 
     def run():
         for moment in itertools.count():
             destination = old.clone()
             if not _is_interrupted(moment, write, destination, other):
-                return moment, read(destination).elements
-            assert read(destination).elements in outcomes, f"half written at moment {moment}"
+                return moment, _elements(destination)
+            assert _elements(destination) in outcomes, f"half written at moment {moment}"
 
     with ThreadPoolExecutor(1) as pool:
         interrupts, elements = pool.submit(run).result()

@@ -13,15 +13,18 @@ bool matrix_in_order(const Entries& pattern, int64_t begin, int64_t end, int64_t
   const int64_t height = pattern.rows(), width = pattern.cols(), count = pattern.count;
   return vectorized([=, row = pattern.axis(0), col = pattern.axis(1)] {
     const int64_t start = std::max<int64_t>(begin, 1);
-    int64_t wrong = !below(row[start - 1], height) | !below(col[start - 1], width);
+    int64_t wrong = !below(row[start - 1], height) || !below(col[start - 1], width);
     const auto look = [&](int64_t e) {
       const int64_t descends = col[e] <= col[e - 1];
-      wrong |= !below(row[e], height) | !below(col[e], width);
+      wrong |= !below(row[e], height);
+      wrong |= !below(col[e], width);
       wrong |= static_cast<uint64_t>(row[e]) < static_cast<uint64_t>(row[e - 1]) + descends;
     };
     if (copy) {
       copy[begin] = row[begin], copy[count + begin] = col[begin];
+#ifndef __clang__
 #pragma GCC ivdep
+#endif
       for (int64_t e = start; e < end; ++e) look(e), copy[e] = row[e], copy[count + e] = col[e];
     } else {
       for (int64_t e = start; e < end; ++e) look(e);

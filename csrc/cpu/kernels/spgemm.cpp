@@ -167,7 +167,8 @@ class Product {
 
   template <class T>
   void fill(const T* a_values, const T* b_values, const I* pointers, I* indices, T* values) const {
-    const auto task = [=, a = a_, b = b_](int64_t first, int64_t last, const Accumulator<T>& set) {
+    const auto task = [this, a = a_, b = b_, a_values, b_values, pointers, indices, values](
+                          int64_t first, int64_t last, const Accumulator<T>& set) {
       Wide<T>* const sums = set.sums.get();
       for (int64_t row = first; row < last; ++row) {
         const int64_t length = pointers[row + 1] - pointers[row], e = a.pointers[row];
@@ -189,7 +190,7 @@ class Product {
             };
           });
         };
-        const Column* cols = set.sorted(length, add_all, [=] { return bounds(row); });
+        const Column* cols = set.sorted(length, add_all, [this, row] { return bounds(row); });
         for (int64_t k = 0; k < length; ++k) {
           const Column col = cols[k];
           to_indices[k] = static_cast<I>(col);
