@@ -7,7 +7,7 @@ python=${PYTHON:-python}
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
 packages=$("$python" -c 'import pathlib, torch; print(pathlib.Path(torch.__file__).parents[1])')
-[ $# -gt 0 ] || set -- plain isolated editable sdist git wheel
+[ $# -gt 0 ] || set -- plain isolated editable sdist git no-compiler wheel
 
 for mode in "$@"; do
   echo "== $mode"
@@ -27,6 +27,10 @@ for mode in "$@"; do
     isolated) "${install[@]}" "$source" ;;
     editable) "${install[@]}" --no-build-isolation -e "$source" ;;
     git) "${install[@]}" --no-build-isolation "git+file://$source" ;;
+    no-compiler)
+      CXX=false "${install[@]}" --no-build-isolation "$source"
+      test -f "$site/torchsparsefix/_cpu_missing.txt"
+      ;;
     sdist)
       (cd "$source" && python -m build --sdist --no-isolation >/dev/null)
       "${install[@]}" --no-build-isolation "$source"/dist/*.tar.gz

@@ -128,8 +128,10 @@ class Gate:
             return self._classify(stock, args, options, [])
         if self.fast_path and (result := self.try_fast_path(args, options)) is not None:
             return result
-        if self.rows and self._is_stocks(self.rows, args, options):
-            return self._leave(stock, args, options) if self.view else stock(*args, **options)
+        keywords = self._with_out(args, options) if self.rows else options
+        for row in self.rows:
+            if row.serves(*args, **keywords):
+                return self._leave(stock, args, options) if self.view else stock(*args, **options)
         return self._serve(stock, args, options, False, False, True, None)
 
     def try_fast_path(self, args: Arguments, options: Options) -> Any:
@@ -147,14 +149,6 @@ class Gate:
         if self.writes == "out":
             return options
         return {**options, "out": args[0] if self.writes else None}
-
-    def _is_stocks(self, rows: list[Row], args: Arguments, options: Options) -> bool:
-        """Return True if one of these rows says that stock serves the call."""
-        options = self._with_out(args, options)
-        for row in rows:  # noqa: SIM110, since a generator costs as much as a test
-            if row.serves(*args, **options):
-                return True
-        return False
 
     def _leave(self, stock: Function, args: Arguments, options: Options) -> Any:
         """Run stock. Its view of one of our slices is a slice too."""
@@ -177,9 +171,10 @@ class Gate:
                 sparse.append(x)
         is_queued = bool(sparse) and is_gpu(sparse[0])
         if self.rows:
-            rows = self.rows_if_forced if is_queued and not may_use_stock() else self.rows
-            if self._is_stocks(rows, args, options):
-                return self._leave(stock, args, options)
+            keywords = self._with_out(args, options)
+            for row in self.rows_if_forced if is_queued and not may_use_stock() else self.rows:
+                if row.serves(*args, **keywords):
+                    return self._leave(stock, args, options)
         is_tracked = False
         if self.is_above_autograd:
             is_transformed = prepared is not None and state.is_transforming()
@@ -198,9 +193,9 @@ class Gate:
         checks = is_queued and (not self.has_stock or checks_first(sparse[0]))
         if is_queued and gpu_rows:
             keywords = self._with_out(args, options)
-            row = routes.choose(gpu_rows, args, keywords)
-            if row and (not checks or self._are_canonical(sparse, args, options)):
-                return routes.follow(row, stock, args, options, keywords)
+            route = routes.choose(gpu_rows, args, keywords)
+            if route and (not checks or self._are_canonical(sparse, args, options)):
+                return routes.follow(route, stock, args, options, keywords)
         may_wait = checks or not is_queued
         return self._serve(stock, args, options, is_tracked, checks, may_wait, prepared)
 

@@ -41,12 +41,13 @@ def _kernel(gate: Gate, stock: Stock) -> Function:
     A backward pass runs with ``__torch_function__`` on, which would turn our index arrays into
     the subclass of any operand. So each kernel switches it off, as a forward call does.
     """
-    enter, boxed, fast_path = gate.enter, stock.boxed, gate.fast_path
+    enter, fast_path = gate.enter, gate.fast_path
+    boxed, kept = stock.boxed, stock.quickest()
 
     @hide_from_compiler
     def below_autograd(*args: Any, **options: Any) -> Any:
         with without_torch_function():
-            return enter(stock, args, options)
+            return enter(kept, args, options)
 
     @hide_from_compiler
     def for_a_view(*args: Any, **options: Any) -> Any:

@@ -34,7 +34,9 @@ def require_room_for_gradient(shape: Shape, dtype: torch.dtype, device: torch.de
     if size <= 2**30 or device.type != "cpu":
         return
     with contextlib.suppress(RuntimeError):
-        if size < os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE"):
+        # Unix may promise more memory than it has. Windows, which lacks `sysconf`, does not.
+        sysconf = getattr(os, "sysconf", None)
+        if not sysconf or size < sysconf("SC_PHYS_PAGES") * sysconf("SC_PAGE_SIZE"):
             torch.empty(size, dtype=torch.uint8, device=device)  # its pages are never touched
             return
     raise NotImplementedError(

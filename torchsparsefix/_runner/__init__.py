@@ -6,6 +6,7 @@ so it reaches every worker, whether `multiprocessing`, `torchrun` or `subprocess
 """
 
 import os
+import subprocess
 import sys
 from collections.abc import Sequence
 from pathlib import Path
@@ -36,4 +37,6 @@ def run(arguments: Sequence[str]) -> NoReturn:
     sys.stdout.flush()
     sys.stderr.flush()
     command = [sys.executable, *_interpreter_flags(), *arguments]
+    if sys.platform == "win32":  # where `execve` would not wait for the program
+        sys.exit(subprocess.call(command, env=os.environ | changes))
     os.execve(sys.executable, command, os.environ | changes)

@@ -31,11 +31,13 @@ def _has_room(out: Tensor, a: Tensor) -> bool:
 
 @serves("unary", "Unary functions of COO, and of canonical CSR and CSC")
 def _maps(a: Tensor, *, out: Tensor | None) -> bool:
-    if out is None and a.is_cpu and entry_count(a) > _LARGE:
+    if out is a:
+        return is_known_canonical(a)
+    if out is not None:
+        return a.layout is COO and _has_room(out, a)
+    if a.is_cpu and entry_count(a) > _LARGE:
         return False
-    if a.layout is COO and out is not a:
-        return out is None or _has_room(out, a)
-    return (out is None or out is a) and is_known_canonical(a)
+    return a.layout is COO or is_known_canonical(a)
 
 
 @serves("angle", "`angle` of canonical CSR")

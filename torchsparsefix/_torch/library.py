@@ -101,7 +101,8 @@ class Stock:
         self.name, self.key = name, key
         self.keys = _KeySet(getattr(_Key, key))
         self.tensors = [parameter.is_tensor for parameter in parameters(name)]
-        self.tensor_slots = [slot for slot, is_tensor in enumerate(self.tensors) if is_tensor]
+        slots = [slot for slot, is_tensor in enumerate(self.tensors) if is_tensor]
+        self.number_slots = slots if len(slots) > 1 else []  # a lone tensor is the sparse one
         self.exists = _has_kernel(name, key)
         kernel: Any = torch.library.get_kernel(name, key) if self.exists else None
         self.boxed: Kernel = kernel.call_boxed if self.exists else self._refuse
@@ -114,10 +115,14 @@ class Stock:
 
         Those have bare numbers for some tensors, which the dispatcher does not take back.
         """
-        for slot in self.tensor_slots:
+        for slot in self.number_slots:
             if slot < len(args) and isinstance(args[slot], _NUMBERS):
                 return self.boxed(self.keys, *self._with_tensors(args), **kwargs)
         return self.boxed(self.keys, *args, **kwargs)
+
+    def quickest(self) -> Kernel:
+        """Return the cheapest callable that does as calling this object does."""
+        return self.__call__ if self.number_slots else functools.partial(self.boxed, self.keys)
 
     def _with_tensors(self, args: tuple[Any, ...]) -> list[Any]:
         other = next(arg for arg in args if isinstance(arg, Tensor))
