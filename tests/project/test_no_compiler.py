@@ -88,6 +88,12 @@ except RuntimeError as error:
     assert "col_indices[1] is 9" in error
 
 
+@pytest.mark.parametrize("machine", ["as-it-is", pytest.param("no-mkl", marks=pytest.mark.sweep)])
+def test_the_cpu_takes_none_of_a_gpus_liberties(installed, machine):
+    done = run_python(installed, Path(__file__).with_name("without_library.py"), machine)
+    assert (done.returncode, done.stdout) == (0, ""), done.stderr
+
+
 @pytest.mark.sweep
 def test_the_check_passes_and_says_why_the_library_is_missing(installed):
     report = json.loads(run_python(installed, "-m", "torchsparsefix", "check", "--json").stdout)

@@ -17,7 +17,7 @@ from torch import Tensor
 from .._autograd.saving import shielded
 from .._layouts.diagnose import raise_if_invalid
 from .._layouts.parts import SPARSE, Unsupported
-from .._primitives.backends import checks_first, is_gpu, may_use_stock, switches
+from .._primitives.backends import checks_first, is_gpu, lacks_cpu_library, may_use_stock, switches
 from .._stock import formulas
 from .._stock.gpu.kernels import thread
 from .._stock.table import Row, rows_of
@@ -190,12 +190,14 @@ class Gate:
                 is_ours = (sparse or self.operator.creates) and (self.function or is_tracked)
                 if not is_ours or _is_foreign(tensors):
                     return stock(*args, **options)
-        checks = is_queued and (not self.has_stock or checks_first(sparse[0]))
-        if is_queued and gpu_rows:
+        is_routed = is_queued or (bool(sparse) and lacks_cpu_library(sparse[0]))
+        checks = is_routed and (not self.has_stock or checks_first(sparse[0]))
+        if is_routed and gpu_rows:
             keywords = self._with_out(args, options)
             route = routes.choose(gpu_rows, args, keywords)
             if route and (not checks or self._are_canonical(sparse, args, options)):
                 return routes.follow(route, stock, args, options, keywords)
+        checks = checks and is_queued  # on the CPU, each primitive checks what it follows
         may_wait = checks or not is_queued
         return self._serve(stock, args, options, is_tracked, checks, may_wait, prepared)
 

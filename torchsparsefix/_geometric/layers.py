@@ -73,7 +73,7 @@ def _is_worth_deferring(source: Tensor, index: Tensor, dim: int) -> bool:
         (edges - limits.edges_per_node * nodes) * width >= limits.elements
         and width >= max(limits.width, 2)
         and source.dtype in _DTYPES
-        and (backends.is_route_forced() if backends.is_gpu(source) else source.is_cpu)
+        and (backends.is_route_forced() if backends.has_gpu_routes(source) else source.is_cpu)
     )
 
 

@@ -2,7 +2,8 @@
 
 The CPU has native kernels. A GPU has three backends, in this order: PyTorch's own kernels
 (``vendor.py``), our CUDA library, and the reference for what neither of those serves. Where no
-library could be built, the CPU takes a GPU's routes too.
+library could be built, the CPU borrows a GPU's routes to PyTorch's kernels, but is no GPU: it still
+checks every index and flag, and sums as accurately.
 """
 
 import contextlib
@@ -18,8 +19,10 @@ import torch
 from torch import Tensor
 
 from .._torch.library import Library, Stock, quickest
+from .._torch.schemas import signature
 from .._torch.state import is_in_forward_mode, is_tracing, is_transforming, without_autograd
 from . import reference, vendor
+from .facts import CANONICAL, UNIQUE
 from .schemas import LIBRARY, SCHEMAS
 from .vendor import emulation
 
@@ -48,7 +51,7 @@ class switches:
 
 
 def _update_switches() -> None:
-    switches.are_fast_paths_open = not (_forced_reference or emulation.is_on)
+    switches.are_fast_paths_open = not (_forced_reference or emulation.is_on or _cpu_absence)
 
 
 _forced_reference: list[Library] = []
@@ -93,7 +96,7 @@ def _last_resort(name: str) -> Callable[..., Any]:
 
     def run(*args: Any) -> Any:
         tensor = next(arg for arg in args if isinstance(arg, Tensor))
-        fault = is_gpu(tensor) and gpu_fault(tensor.get_device())
+        fault = has_gpu_routes(tensor) and gpu_fault(tensor.get_device())
         _warn_once(fault or f"it has none for {tensor.device.type} tensors")
         return kernel(*args)
 
@@ -128,10 +131,42 @@ def _index_slot(name: str) -> int:
     return 2 if name.endswith("_add") else 1
 
 
+def _checked(name: str, routed: Callable[..., Any]) -> Callable[..., Any]:
+    """Return `routed` behind a check of its patterns, which PyTorch's CPU kernels would trust.
+
+    A primitive ends with the facts of each of its patterns, and gets those that were found.
+    """
+    names = signature(f"sparsefix::{name}").parameters
+    slots = [
+        (names.index(x.replace("facts", "pointers")), at)
+        for at, x in enumerate(names)
+        if x.endswith("facts")
+    ]
+
+    def run(*given: Any) -> Any:
+        args = [*given, *[0] * (len(names) - len(given))]
+        for start, at in slots:
+            if args[at] & CANONICAL != CANONICAL:
+                args[at] = vendor.KERNELS["_check"](*args[start : start + 3]) | args[at] & UNIQUE
+        return routed(*args)
+
+    return run if slots and name in vendor.KERNELS else routed
+
+
 def _kernel(name: str) -> Callable[..., Any]:
     """Return the eager entry to a primitive, which spares a GPU the dispatcher where it can."""
     operator, slot = quickest(f"sparsefix::{name}"), _index_slot(name)
     routed = _routed(name, operator)
+    if _cpu_absence is not None:
+        checked = _checked(name, routed)
+
+        def run_without_library(*args: Any) -> Any:
+            indices = args[slot]
+            if type(indices) is Tensor and (indices.is_cpu or indices.is_cuda):
+                return checked(*args) if indices.is_cpu else routed(*args)
+            return operator(*args)
+
+        return run_without_library
 
     def run(*args: Any) -> Any:
         indices = args[slot]
@@ -199,7 +234,6 @@ def _go_without_libraries() -> None:
             "`pip install --no-build-isolation .` or `make build` in the source folder."
         )
     _cpu_absence = _Gpu.absence = excuse.read_text(encoding="utf-8")
-    emulation.is_on = True
     _update_switches()
 
 
@@ -211,6 +245,11 @@ def cpu_absence() -> str | None:
 def lacks_cpu_library(tensor: Tensor) -> bool:
     """Return True for a CPU tensor that takes the GPU's routes for want of our library."""
     return _cpu_absence is not None and tensor.is_cpu
+
+
+def has_gpu_routes(tensor: Tensor) -> bool:
+    """Return True if calls on `tensor` prefer PyTorch's kernels, as those on a GPU do."""
+    return is_gpu(tensor) or lacks_cpu_library(tensor)
 
 
 def checks_first(tensor: Tensor) -> bool:

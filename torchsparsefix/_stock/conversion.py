@@ -8,7 +8,7 @@ from torch import Tensor
 from .._layouts.parts import BLOCKED, COO, SPARSE, is_inexact
 from .._layouts.tensors import compressed_arrays
 from .._primitives import fast_paths
-from .._primitives.backends import checks_first, is_gpu, lacks_cpu_library, switches
+from .._primitives.backends import checks_first, is_gpu, switches
 from .._torch.arrays import entry_count, is_expanded
 from .._torch.state import is_tracked
 from .table import serves
@@ -21,7 +21,7 @@ def is_known_canonical(a: Tensor) -> bool:
     """
     if a.is_cpu and switches.are_fast_paths_open:
         return fast_paths.is_canonical(a)  # type: ignore[no-any-return]
-    return a.layout is COO and is_gpu(a) and a.is_coalesced() and not lacks_cpu_library(a)
+    return a.layout is COO and is_gpu(a) and a.is_coalesced()
 
 
 def is_linear_cast(source: torch.dtype, target: torch.dtype) -> bool:

@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from .._layouts.parts import COO, CSR, is_sparse
+from .._primitives.backends import is_gpu
 from .._primitives.vendor import BLAS_DTYPES
 from .._torch.state import is_tracked
 from .table import serves
@@ -19,7 +20,7 @@ from .table import serves
 def _softmax(a: Tensor, dim: int, to_float: bool, *, out: None) -> bool:
     """Stock's gradient is wrong for a negative `dim`, and refuses a dense one."""
     is_real = a.dtype in (torch.float32, torch.float64) and not to_float
-    return a.layout is COO and is_real and not is_tracked(a)
+    return a.layout is COO and is_real and not is_tracked(a) and is_gpu(a)
 
 
 def _has_sampling_kernel(a: Tensor, x: Tensor, y: Tensor) -> bool:

@@ -76,7 +76,7 @@ def _row_sums(a: Tensor, dim: Any = None, keepdim: bool = False, **options: Any)
     """Stock's column sums cost columns x entries there."""
     if not (a.layout is CSR and a.dim() == 2 and dim and keepdim and a.dtype is not torch.bool):
         return False
-    return any(x % 2 for x in dim) and packed_values(a) is not None
+    return is_gpu(a) and any(x % 2 for x in dim) and packed_values(a) is not None
 
 
 @serves("sparse_sum", "`torch.sparse.sum` of constant COO", "SparseTensorMath.cpp")
@@ -101,4 +101,4 @@ def _norm(
     a: Tensor, p: Any, dim: Any, keepdim: bool = False, *, dtype: Any = None, out: None
 ) -> bool:
     is_total = len(dim) in (0, a.dim()) and not keepdim
-    return a.layout is COO and is_total and dtype is None and (p is None or p >= 0)
+    return is_gpu(a) and a.layout is COO and is_total and dtype is None and (p is None or p >= 0)

@@ -51,6 +51,8 @@ def _converts(a: Tensor, layout: Any, block: Any = None) -> bool:
     source = a.layout
     if source not in SPARSE or source is layout or is_tracked(a) or not is_packed_matrix(a):
         return False
+    if source is COO and not (a.is_coalesced() or sums_repeats(a)):
+        return False
     if layout not in BLOCKED:
         return not block and (layout is COO or source not in BLOCKED)
     if source not in BLOCKED:  # stock does these on the host, or refuses them

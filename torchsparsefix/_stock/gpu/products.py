@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._layouts.parts import BSC, BSR, COO, CSC, CSR, HALVES, INT32_MAX, SPARSE
 from ..._layouts.tensors import compressed_arrays
-from ..._primitives.backends import is_gpu, lacks_cpu_library
+from ..._primitives.backends import has_gpu_routes, lacks_cpu_library
 from ..._primitives.vendor import BLAS_DTYPES, has_half_products
 from ..._torch.arrays import entry_count, new_compressed, unmarked_view
 from ..._torch.state import is_autocasting, is_tracked
@@ -24,7 +24,7 @@ _MAX_COO_COLUMNS = 65_535 * 16
 
 def _is_played_by_cpu(a: Tensor) -> bool:
     """Return True if stock's CPU kernels, which lack some products, stand in for its CUDA ones."""
-    return a.is_cpu and is_gpu(a)
+    return a.is_cpu and has_gpu_routes(a)
 
 
 def _has_kernel(a: Tensor, dense: Tensor, columns: int) -> bool:

@@ -14,7 +14,7 @@ from ..._autograd.node import Rule, record
 from ..._autograd.saving import save
 from ..._layouts.parts import DTYPES, HALVES
 from ..._primitives import calls
-from ..._primitives.backends import is_gpu
+from ..._primitives.backends import has_gpu_routes
 from ..._primitives.owned import index_dtype
 from ..._primitives.pattern import Pattern
 from ..._torch.state import is_in_forward_mode, is_symbolic, is_tracing, is_transforming
@@ -107,7 +107,7 @@ class Groups:
             can_read(self.keys)
             and type(src) in (Tensor, torch.nn.Parameter)
             and src.numel() >= _FEWEST_NATIVE
-            and not is_gpu(src)
+            and not has_gpu_routes(src)
             and src.dtype in DTYPES
             and not src.is_complex()  # whose infinities a product by 1 would spoil
             and not is_in_forward_mode()
