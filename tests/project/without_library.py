@@ -121,6 +121,25 @@ def an_index_spoilt_before_backward_is_an_error():
 
 
 @program
+def a_stale_view_scales_without_gradients():
+    base = torch.ones(2, 2, 2, requires_grad=True) * 1
+    view = base.unbind()[0]
+    with torch.no_grad():
+        base.mul_(2)
+        same(repeated() * view, torch.tensor([[4.0, 2.0], [6.0, 0.0]]))
+
+
+@program
+def a_few_entries_widen_no_large_operand():
+    table = torch.ones(10**4, 64, dtype=torch.bfloat16)
+    a = torch.sparse_coo_tensor([[1], [2]], [2.0], (10**4, 10**4), dtype=torch.bfloat16)
+    with torch.profiler.profile(profile_memory=True) as profile:
+        assert (a @ table).sum() == 128
+        assert table.addmm_(a, table.clone())[1, 0] == 3
+    assert max(event.self_cpu_memory_usage for event in profile.events()) < 1.5 * table.nbytes
+
+
+@program
 def other_devices_do_not_take_the_routes():
     layer = torchsparsefix.nn.SparseLinear(torch.eye(4), torch.zeros(4))
     moved = {name: x.to("meta") for name, x in layer.named_parameters()}

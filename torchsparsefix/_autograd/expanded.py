@@ -83,9 +83,10 @@ _PICK: Rule = Rule(_pick, lambda ctx, grad, coords: [record(_SCATTER, grad, coor
 
 def sample_factor(dense: Tensor, parts: Parts) -> Tensor:
     """Do as `sample_dense` does, without forming the gradient of a huge expanded tensor."""
-    node, sparse_dim = dense.grad_fn, dense.dim() - parts.dense_dim
+    node = dense.grad_fn if is_tracked(dense) else None  # which raises for some stale views
+    sparse_dim = dense.dim() - parts.dense_dim
     is_expanded = node is not None and node.name() == "ExpandBackward0"
-    if not (is_expanded and dense.numel() > _SMALL and sparse_dim > 0 and is_tracked(dense)):
+    if not (is_expanded and dense.numel() > _SMALL and sparse_dim > 0):
         return sample_dense(dense, parts)
     rows = zip(elements(parts).pattern.indices[-sparse_dim:], dense.shape, strict=False)
     coords = torch.stack([row if size != 1 else torch.zeros_like(row) for row, size in rows])

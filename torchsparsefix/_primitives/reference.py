@@ -184,7 +184,10 @@ def _spmm(
     transpose: bool,
 ) -> Tensor:
     """The matrix, or its transpose, times a dense matrix. Repeats count as their sum."""
-    return _wide_product(pointers, indices, shape, values, dense, transpose)[0].to(dense.dtype)
+    total, rows = _wide_product(pointers, indices, shape, values, dense, transpose)
+    out = dense.new_zeros(shape[transpose], dense.shape[1])
+    out[rows] = total.to(dense.dtype)
+    return out
 
 
 def _wide_product(
@@ -195,14 +198,15 @@ def _wide_product(
     dense: Tensor,
     transpose: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The product before it is rounded, and the row that each entry adds to."""
+    """Those rows of the product that some entry adds to, before rounding, and their numbers."""
     keys, values = _summed(pointers, indices, shape, values)
     coords = unravel(keys, shape)
     rows, cols = coords.flip(0) if transpose else coords
     values = _wide(values)
-    total = values.new_zeros(shape[transpose], dense.shape[1])
+    rows, slots = rows.unique(return_inverse=True)
+    total = values.new_zeros(rows.shape[0], dense.shape[1])
     for part in _chunks(keys.shape[0], dense.shape[1]):
-        _add_at(total, rows[part], values[part, None] * _wide(dense[cols[part]]))
+        _add_at(total, slots[part], values[part, None] * _wide(dense[cols[part]]))
     return total, rows
 
 
@@ -222,8 +226,7 @@ def _spmm_add(
     leaves it unchanged. `alpha` is 1 unless the dtype is a real floating-point one.
     """
     total, rows = _wide_product(pointers, indices, shape, values, dense, transpose)
-    rows = rows.unique()
-    terms = total[rows] if alpha == 1 else total[rows] * alpha
+    terms = total if alpha == 1 else total * alpha
     out[rows] = (_wide(out[rows]) + terms).to(out.dtype)
 
 

@@ -127,6 +127,8 @@ def _spmm(
     facts: int = 0,
 ) -> Tensor | None:
     if dense.dtype in _HALVES and not has_half_products(dense):
+        if dense.is_cpu and not emulation.is_on and values.shape[0] < max(shape):
+            return None  # the reference widens only the rows that these few entries touch
         wide = _spmm(pointers, indices, shape, values.float(), dense.float(), transpose, facts)
         return None if wide is None else wide.to(dense.dtype)
     if not (dense.dtype in BLAS_DTYPES or dense.dtype in _HALVES):
