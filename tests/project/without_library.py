@@ -140,6 +140,19 @@ def a_few_entries_widen_no_large_operand():
 
 
 @program
+def a_dtype_that_only_stock_takes_goes_to_stock():
+    a = torch.sparse_coo_tensor([[0]], torch.tensor([1j]).chalf(), (2,))
+    assert (a * 2)._values().cfloat().tolist() == [2j]
+
+
+@program
+def a_dense_factor_gets_a_gradient_that_any_formula_takes():
+    x = torch.ones(2, 2, requires_grad=True)
+    (torch.eye(2).to_sparse() * x.cumsum(1)).sum().backward()
+    same(x.grad, torch.tensor([[1.0, 0.0], [1.0, 1.0]]))
+
+
+@program
 def other_devices_do_not_take_the_routes():
     layer = torchsparsefix.nn.SparseLinear(torch.eye(4), torch.zeros(4))
     moved = {name: x.to("meta") for name, x in layer.named_parameters()}

@@ -132,6 +132,8 @@ def _scaling(a: Any, b: Any, *, out: Tensor | None) -> bool:
         return False
     if b.dim() == 0:
         return True
+    if lacks_cpu_library(a):  # stock's gradient for `b` is sparse, which few formulas take
+        return False
     return a.layout is COO and b.shape == a.shape and packed_values(a) is not None
 
 
