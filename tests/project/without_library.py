@@ -143,6 +143,8 @@ def a_few_entries_widen_no_large_operand():
 def a_dtype_that_only_stock_takes_goes_to_stock():
     a = torch.sparse_coo_tensor([[0]], torch.tensor([1j]).chalf(), (2,))
     assert (a * 2)._values().cfloat().tolist() == [2j]
+    a = torch.sparse_coo_tensor([[0, 1]], torch.ones(2).to(torch.float8_e4m3fn), (2,))
+    assert (a * 2)._values().float().tolist() == [2, 2]
 
 
 @program

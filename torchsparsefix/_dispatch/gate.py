@@ -205,8 +205,8 @@ class Gate:
         """Check the operands on a GPU, and return True if stock may trust their order and flags."""
         try:
             return all(map(routes.is_as_stock_assumes, sparse))
-        except Unsupported:  # a dtype that only stock takes
-            return True
+        except Unsupported:  # a dtype that only stock takes: `_serve` hands it the call
+            return False
         except RuntimeError as error:
             self._name_the_fault(error, args, options)
             raise
