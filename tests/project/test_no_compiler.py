@@ -100,3 +100,19 @@ def test_the_check_passes_and_says_why_the_library_is_missing(installed):
     assert [row for row in report["cases"] if row["patched"]["status"] != "ok"] == []
     assert report["backend"] == "reference"
     assert "could not be compiled" in report["libraries"]["cpu"]
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="only GNU OpenMP's threads die in a fork")
+def test_a_forked_child_repeats_a_product_whose_checks_used_threads(installed):
+    code = """
+import os, signal, torch, torchsparsefix
+torch.set_num_threads(2)
+a = torch.sparse_coo_tensor(torch.randint(2000, (2, 50000)), torch.ones(50000), (2000, 2000))
+a @ torch.ones(2000, 8)
+if (child := os.fork()) == 0:
+    signal.alarm(20)
+    os._exit(int((a @ torch.ones(2000, 8)).sum() != 400000))
+print(os.waitpid(child, 0)[1])
+"""
+    done = run_python(installed, "-c", code)
+    assert done.stdout.split() == ["0"], done.stderr

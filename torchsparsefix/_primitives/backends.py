@@ -21,7 +21,7 @@ from torch import Tensor
 from .._torch.library import Library, Stock, quickest
 from .._torch.schemas import signature
 from .._torch.state import is_in_forward_mode, is_tracing, is_transforming, without_autograd
-from . import reference, vendor
+from . import forks, reference, vendor
 from .facts import CANONICAL, UNIQUE
 from .schemas import LIBRARY, SCHEMAS
 from .vendor import emulation
@@ -234,6 +234,7 @@ def _go_without_libraries() -> None:
             "`pip install --no-build-isolation .` or `make build` in the source folder."
         )
     _cpu_absence = _Gpu.absence = excuse.read_text(encoding="utf-8")
+    forks.release_threads_before_forks()
     _update_switches()
 
 
