@@ -3,6 +3,7 @@
 ``python -m bench.cases.footprint DEVICE THREADS NODES WORKLOAD...`` is that process, for memory.
 """
 
+import compileall
 import json
 import os
 import statistics
@@ -208,6 +209,8 @@ def growth(workloads: list[str], nodes: int, device: str, threads: int) -> dict[
 
 
 def import_seconds(runs: int) -> dict[str, float]:
+    """Time the imports from bytecode, which pip writes and an editable install may lack."""
+    compileall.compile_dir(Path(torchsparsefix.__file__).parent, quiet=1)
     found = [_python("-c", _IMPORTS, TORCHSPARSEFIX_AUTOPATCH="1") for _ in range(runs)]
     return {name: statistics.median(run[name] for run in found) for name in found[0]}
 
