@@ -27,6 +27,7 @@ class Row(NamedTuple):
 
 
 ROWS: list[Row] = []
+_BY_OPERATOR: dict[str, list[Row]] = {}
 
 
 def serves(
@@ -43,6 +44,8 @@ def serves(
 
     def add(test: T) -> T:
         ROWS.append(Row(operators, test, calls, source, gpu_only, in_mode, only_moves, through))
+        for name in operators.split():
+            _BY_OPERATOR.setdefault(name, []).append(ROWS[-1])
         return test
 
     return add
@@ -50,4 +53,4 @@ def serves(
 
 def rows_of(operator: str) -> list[Row]:
     """Return the rows for a record's name or family."""
-    return [row for row in ROWS if operator in row.operators.split()]
+    return _BY_OPERATOR.get(operator, [])
