@@ -1,6 +1,7 @@
 """The whole jobs as a chart: a bar for each job's geometric mean, and a dot for each case."""
 
 import statistics
+import textwrap
 from collections import Counter
 from pathlib import Path
 from typing import Any
@@ -49,7 +50,8 @@ def _panel(axes: Any, title: str, ratios: list[list[float]]) -> None:
 def _label(row: rows.Row, timings: list[Timing]) -> str:
     """The job, and each contender that was the strongest in some case."""
     winners = Counter(filter(None, (timing.fastest(row.baseline.names) for timing in timings)))
-    return f"{row.title}\nagainst {'; '.join(name for name, _ in winners.most_common())}"
+    rivals = "against " + "; ".join(name for name, _ in winners.most_common())
+    return f"{row.title}\n{textwrap.fill(rivals, 42)}"
 
 
 def draw(results: Results, path: Path) -> None:
@@ -67,7 +69,7 @@ def draw(results: Results, path: Path) -> None:
         raise BadInput("there is no speed-up to chart: these results time no whole job (-k ^whole)")
 
     with rc_context({"font.size": 9.5, "svg.hashsalt": "bench"}):
-        figure = Figure(figsize=(9, 1.2 + 0.55 * len(jobs)), layout="constrained")
+        figure = Figure(figsize=(9, 1.2 + 0.65 * len(jobs)), layout="constrained")
         axes = figure.subplots()
         _panel(axes, "Whole jobs, against the strongest alternative", list(jobs.values()))
         axes.set_yticks(range(len(jobs)), list(jobs))
