@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 
+from build_helpers.cuda_library import STABLE_ABI
 from torchsparsefix import _runner
 from torchsparsefix._dispatch import overrides
 from torchsparsefix._layouts.dense import require_room_for_gradient
@@ -24,8 +25,7 @@ def test_clang_and_libcxx_compile_the_sources_without_linux_and_without_a_warnin
     for path in (*tmp_path.rglob("*.cpp"), *tmp_path.rglob("*.h")):
         path.write_text(path.read_text().replace("__linux__", "SPARSEFIX_NEVER_DEFINED"))
     flags = ["-c", "-stdlib=libc++", "-std=c++20", "-Wall", "-Wextra", "-Werror", "-Wno-psabi"]
-    flags += ["-DTORCH_TARGET_VERSION=0x020a000000000000"]
-    flags += ["-isystem", Path(torch.__file__).parent / "include"]
+    flags += [STABLE_ABI, "-isystem", Path(torch.__file__).parent / "include"]
 
     def complaints(source):
         command = ["clang++", *flags, source, "-o", source.with_suffix(".o")]

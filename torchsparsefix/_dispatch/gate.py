@@ -202,7 +202,7 @@ class Gate:
         return self._serve(stock, args, options, is_tracked, checks, may_wait, prepared)
 
     def _are_canonical(self, sparse: list[Tensor], args: Arguments, options: Options) -> bool:
-        """Check the operands on a GPU, and return True if stock may trust their order and flags."""
+        """Check the operands, and return True if stock may trust their order and flags."""
         try:
             return all(map(routes.is_as_stock_assumes, sparse))
         except Unsupported:  # a dtype that only stock takes: `_serve` hands it the call

@@ -157,19 +157,12 @@ def _kernel(name: str) -> Callable[..., Any]:
     """Return the eager entry to a primitive, which spares a GPU the dispatcher where it can."""
     operator, slot = quickest(f"sparsefix::{name}"), _index_slot(name)
     routed = _routed(name, operator)
-    if _cpu_absence is not None:
-        checked = _checked(name, routed)
-
-        def run_without_library(*args: Any) -> Any:
-            indices = args[slot]
-            if type(indices) is Tensor and (indices.is_cpu or indices.is_cuda):
-                return checked(*args) if indices.is_cpu else routed(*args)
-            return operator(*args)
-
-        return run_without_library
+    checked = None if _cpu_absence is None else _checked(name, routed)
 
     def run(*args: Any) -> Any:
         indices = args[slot]
+        if checked and indices.is_cpu and type(indices) is Tensor:
+            return checked(*args)
         if (indices.is_cuda or emulation.is_on) and type(indices) is Tensor:
             return routed(*args)
         return operator(*args)

@@ -18,7 +18,9 @@ class Row(NamedTuple):
     serves: Test  # takes the call's arguments, and `out`: its destination or None
     calls: str  # describes them, for the manual
     source: str = ""  # PyTorch's files under aten/src/ATen/native/sparse that show it
-    gpu_only: bool = False  # until our kernels are measured to be faster there
+    # Until our kernels are measured to be faster there. A CPU without our library takes these rows
+    # too, so a test asks `is_gpu` where stock's CPU kernel is wrong.
+    gpu_only: bool = False
     in_mode: bool = False  # whether it holds in `sparse_mode()` too, and not in overrides alone
     only_moves: bool = False  # it does no arithmetic, so it holds where our route is forced too
     # On a GPU, runs in place of stock's kernel, and calls the one in which that would end. It takes
