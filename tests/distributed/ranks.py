@@ -65,8 +65,18 @@ class Ranks:
             process.join()
             pipe.close()
 
+    def _answer(self, pipe):
+        """Returns what went wrong on the rank at the far end of `pipe`, or None."""
+        try:
+            return pipe.recv()
+        except EOFError:
+            rank = [end for _, end in self._members].index(pipe)
+            process, _ = self._members[rank]
+            process.join(_SECONDS)
+            return f"rank {rank} died with exit code {process.exitcode}"
+
     def run(self, function, *args):
-        """Calls ``function(rank, size, *args)`` on every rank. Fails if one raises or hangs."""
+        """Calls ``function(rank, size, *args)`` on all ranks. None may raise, hang or die."""
         if not self._members:
             self._start()
         try:
@@ -77,7 +87,7 @@ class Ranks:
                 ready = multiprocessing.connection.wait(pending, _SECONDS)
                 assert ready, f"{len(pending)} of {self.size} ranks hang"
                 for pipe in ready:
-                    failure = pipe.recv()
+                    failure = self._answer(pipe)
                     assert failure is None, failure
                     pending.remove(pipe)
         except BaseException:
