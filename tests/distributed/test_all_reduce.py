@@ -73,14 +73,28 @@ def test_shapes_that_disagree_raise_on_every_rank(ranks, dtype):
     ranks.run(_mismatch, dtype)
 
 
+def _gloo_with_one_worker(store, rank, size, timeout):
+    options = dist.ProcessGroupGloo._Options()
+    options._devices = [dist.ProcessGroupGloo.create_default_device()]
+    options._threads, options._timeout = 1, timeout
+    return dist.ProcessGroupGloo(store, rank, size, options)
+
+
 def _overlapping(rank, size):
-    """Gloo's threads free finished tensors, which takes the GIL, while more are being queued."""
+    """Gloo's threads free finished tensors, which takes the GIL, while more are being queued.
+
+    The two threads belong to two groups. Two of one group can crash any PyTorch process, patched
+    or not, when they finish together: see "Overlapping calls" in docs/distributed.md.
+    """
+    dist.Backend.register_backend("one_worker", _gloo_with_one_worker, devices=["cpu"])
+    groups = [dist.new_group(backend="one_worker") for _ in range(2)]
     for _ in range(10):
-        last = torch.ones(4).to_sparse()
-        for _ in range(30):
-            dist.all_reduce(torch.ones(4).to_sparse(), async_op=True)
-        dist.all_reduce(last)
-        assert_equal(last.to_dense(), torch.full((4,), float(size)))
+        for group in groups * 30:
+            dist.all_reduce(torch.ones(4).to_sparse(), group=group, async_op=True)
+        for group in groups:
+            last = torch.ones(4).to_sparse()
+            dist.all_reduce(last, group=group)
+            assert_equal(last.to_dense(), torch.full((4,), float(size)))
 
 
 def test_queueing_does_not_deadlock_with_the_backend(ranks):
