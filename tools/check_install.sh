@@ -19,7 +19,8 @@ for mode in "$@"; do
   export PATH=$work/$mode/env/bin:$PATH
   site=$(python -c 'import site; print(site.getsitepackages()[0])')
   echo "$packages" >"$site/borrowed.pth"
-  python -m pip install -q --ignore-installed "setuptools>=77" wheel ninja build
+  # pip counts a borrowed tool as installed, though its program is not on this PATH.
+  python -m pip install -q --ignore-installed "setuptools>=77" wheel ninja build patchelf
   install=(python -m pip install -q --force-reinstall --no-deps)
   SECONDS=0
   case $mode in
